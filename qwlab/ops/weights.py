@@ -1,0 +1,89 @@
+"""One rank's weights as the loader hands them to the model: renamed, sliced, fused and contiguous."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, is_dataclass
+
+from torch import Tensor
+
+from qwlab.ops.quant import Matrix
+
+
+@dataclass(frozen=True)
+class Norm:
+    weight: Tensor  # fp32, with the family's offset already added
+    eps: float
+
+
+@dataclass(frozen=True)
+class Projection:
+    """Matrices [out, in] on one input, outputs side by side. Neighbours stored alike are fused into one part."""
+
+    parts: tuple[Matrix, ...]
+    bias: Tensor | None = None  # over all outputs
+
+
+@dataclass(frozen=True)
+class AttentionWeights:
+    norm: Norm
+    qkv: Projection  # queries (each head followed by its gate, if gated), keys, values
+    q_norm: Norm | None
+    k_norm: Norm | None
+    out: Projection
+
+
+@dataclass(frozen=True)
+class DeltaWeights:
+    norm: Norm
+    inputs: Projection  # q, k, v, z, b, a
+    conv: Tensor  # [4, channels], oldest tap first
+    decay_rate: Tensor  # fp32 [value heads]: -exp(A_log)
+    dt_bias: Tensor  # fp32 [value heads]
+    out_norm: Norm
+    out: Projection
+
+
+@dataclass(frozen=True)
+class DenseWeights:
+    norm: Norm
+    gate_up: Projection
+    down: Projection
+
+
+@dataclass(frozen=True)
+class ExpertWeights:
+    norm: Norm
+    # The shared expert's gate and up, the router, the shared expert's mixing logit, then zero rows up to a multiple
+    # of 16 outputs, which keeps the product aligned. Without a shared expert: the router and the zero rows.
+    inputs: Projection
+    gate: Matrix  # [experts, width, hidden]; gate and up are stored alike, but each may have its own order
+    up: Matrix
+    down: Matrix  # [experts, hidden, width]
+    shared_down: Matrix | None
+
+
+@dataclass(frozen=True)
+class BlockWeights:
+    mixer: AttentionWeights | DeltaWeights
+    ffn: DenseWeights | ExpertWeights
+    mixer_post_norm: Norm | None = None
+    ffn_post_norm: Norm | None = None
+
+
+@dataclass(frozen=True)
+class ModelWeights:
+    embedding: Tensor
+    blocks: tuple[BlockWeights, ...]
+    norm: Norm
+    head: Projection  # shares the embedding's tensor when tied
+
+
+def named_tensors(weights: object, name: str = "") -> Iterator[tuple[str, Tensor]]:
+    """Every tensor under one of these records, with its path joined by underscores."""
+    if isinstance(weights, Tensor):
+        yield name.lstrip("_"), weights
+    elif isinstance(weights, tuple):
+        for index, item in enumerate(weights):
+            yield from named_tensors(item, f"{name}_{index}")
+    elif is_dataclass(weights):
+        for field in fields(weights):
+            yield from named_tensors(getattr(weights, field.name), f"{name}_{field.name}")
