@@ -1,0 +1,33 @@
+# Every target sets up .venv by itself. To choose the interpreter: make run PYTHON=python3.12
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.installed
+
+.PHONY: run lab test lint setup
+
+run: $(READY)
+	$(BIN)/qwlab chat "What is gravity? Answer in two sentences." --temperature 0 --max-new-tokens 128
+
+lab: $(READY)
+	$(BIN)/jupyter lab notebooks $(if $(filter 0,$(shell id -u)),--allow-root) $(ARGS)
+
+test: $(READY)
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+setup: $(READY)
+
+# pip is the last thing that venv writes, so a set-up that was cut short is done again.
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
+		echo "qwlab needs Python 3.11 or later, and '$(PYTHON)' is older or absent. Name another: make PYTHON=python3.12" >&2; \
+		exit 1; }
+	$(PYTHON) -m venv .venv
+
+$(READY): pyproject.toml requirements.txt | $(BIN)/pip
+	$(BIN)/python -m pip install --disable-pip-version-check -r requirements.txt -e .
+	@touch $@

@@ -1,0 +1,132 @@
+"""Finds and reads `.env`. A line that was meant for us either takes effect or raises; other lines are left alone."""
+
+import difflib
+import io
+import json
+import os
+import re
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from qwlab.errors import ConfigError
+
+_INVISIBLE = re.compile("[\ufeff\u200b\u200e\u200f\u2060]")
+_FIRST_WORD = re.compile(r"""\s*(?:(?:export|setx?|env)\s+|\$env:|-\s+)?["'“‘]?([\w-]+)""", re.IGNORECASE)
+_QUOTED = re.compile(r"""=\s*(["'])((?:\\.|(?!\1)[^\\])*)\1""")
+_VARIABLE = re.compile(r"\$\{(?P<braced>\w+)(?::-(?P<default>[^}]*))?\}|\$(?P<bare>[A-Za-z_]\w*)")
+
+
+class Entry(NamedTuple):
+    value: str
+    line: int
+
+
+def find_env_file() -> Path | None:
+    """The nearest `.env` in the working folder or above it. A folder of that name is somebody's virtualenv."""
+    try:
+        here = Path.cwd()
+    except FileNotFoundError:
+        return None
+    candidates = (folder / ".env" for folder in (here, *here.parents))
+    return next((path for path in candidates if os.path.exists(path) and not path.is_dir()), None)
+
+
+def read_env_file(path: Path, keys: Collection[str]) -> dict[str, Entry]:
+    """The entries for `keys`, which are upper case. Of two lines with one key the later wins, as in a shell."""
+    try:
+        from dotenv.parser import parse_stream
+    except ImportError:
+        raise ConfigError(f"Reading {path} needs python-dotenv. Install it, or pass env_file=False.") from None
+
+    entries: dict[str, Entry] = {}
+    others: dict[str, int] = {}
+    variables: dict[str, str] = {}
+    for binding in parse_stream(io.StringIO(_read_text(path))):
+        # dotenv counts the blank lines before a statement as part of it.
+        statement = binding.original.string.lstrip()
+        line = binding.original.line + binding.original.string.removesuffix(statement).count("\n")
+        key = (binding.key or "").upper()
+        if binding.value is None:
+            _refuse_our_lines(path, statement, line, keys)
+        elif key in keys:
+            value = _literal_value(statement, binding.value)
+            where = f"{key} in {path}, line {line}"
+            if "\n" in value:
+                raise ConfigError(f"{where}: the quote is not closed on that line.")
+            if re.search("[\udc80-\udcff]", value):
+                raise ConfigError(f"{where}: the value is not UTF-8. Save the file with the UTF-8 encoding.")
+            if not re.search(r"=\s*'", statement):
+                value = _expand(value, {**variables, **os.environ}, where)
+            entries[key] = Entry(value, line)
+            variables[binding.key or ""] = value
+        else:
+            _refuse_our_lines(path, binding.key or "", line, keys)
+            others[key] = line
+            variables[binding.key or ""] = _expand(binding.value, {**variables, **os.environ}, None)
+
+    for key, line in others.items():
+        if (meant := _near_miss(key, keys)) and meant not in entries:
+            raise ConfigError(f"{key} in {path}, line {line} is not a setting; did you mean {meant}?")
+    return entries
+
+
+def _read_text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        # JSON's detector knows the byte-order marks, and UTF-16 without one. Stray bytes of another encoding are kept,
+        # since they do no harm in a comment.
+        text = data.decode(json.detect_encoding(data), errors="surrogateescape")
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{path} is not valid {error.encoding}. Save it with the UTF-8 encoding.") from error
+    if "\0" in text:
+        raise ConfigError(f"{path} is not text, or mixes UTF-8 with UTF-16. Save it with the UTF-8 encoding.")
+    return _INVISIBLE.sub("", re.sub(r"\r+\n?", "\n", text))
+
+
+def _refuse_our_lines(path: Path, statement: str, first_line: int, keys: Collection[str]) -> None:
+    """Raise if a statement that gave no value starts a line with one of our keys. An open quote spans several."""
+    for line, text in enumerate(statement.split("\n"), first_line):
+        if (word := _FIRST_WORD.match(text)) and (key := word[1].upper()) in keys:
+            advice = f"Write it as {key}=value, and close every quote"
+            if line > first_line:
+                advice = f"Close the quote on line {first_line}"
+            raise ConfigError(f"{key} in {path}, line {line} cannot be read. {advice}.")
+
+
+def _literal_value(statement: str, value: str) -> str:
+    """Undo dotenv's escapes where the backslashes are a Windows path's: "C:\\new" holds no line break."""
+    quoted = _QUOTED.match(statement, statement.index("="))
+    if quoted and "\\" in re.sub(r"""\\[\\"']""", "", quoted[2]):
+        return quoted[2]
+    if len(value) > 1 and value[0] in "“„‘" and value[-1] in "”“’":
+        return value[1:-1]
+    return value
+
+
+def _expand(value: str, variables: Mapping[str, str], where: str | None) -> str:
+    """Fill in $NAME, ${NAME} and ${NAME:-default}. An unset name is an error in our values, which have a `where`."""
+
+    def fill(match: re.Match[str]) -> str:
+        name = match["braced"] or match["bare"]
+        if match["default"] is not None:
+            return variables.get(name) or match["default"]
+        if name not in variables and where:
+            raise ConfigError(f"{where}: ${name} is not set. For a literal $, put the value in single quotes.")
+        return variables.get(name, "")
+
+    return _VARIABLE.sub(fill, value)
+
+
+def _near_miss(key: str, keys: Collection[str]) -> str | None:
+    key = key.replace("-", "_").removeprefix("QWLAB_")
+    # Other programs' keys often differ from ours by a whole word: LLM_MODEL_PATH, DEVICE_ID, HIP_VISIBLE_DEVICES.
+    if key not in keys and (
+        key.endswith("_VISIBLE_DEVICES") or any(key.endswith(f"_{k}") or key.startswith(f"{k}_") for k in keys)
+    ):
+        return None
+    shuffled = [k for k in keys if sorted(k) == sorted(key)]
+    close = [k for k in difflib.get_close_matches(key, keys, cutoff=0.84) if k[0] == key[0]]
+    return next(iter(shuffled + close), None)
