@@ -1,0 +1,47 @@
+"""Typed reads of a checkpoint's JSON settings, so that a bad field is named rather than met later as a TypeError."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from qwlab.errors import CheckpointError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Fields:
+    """One JSON object. A null counts as absent, and a field without a default is required."""
+
+    values: dict[str, Any]
+    where: str = "config.json"
+
+    def has(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def get(self, key: str, kind: type[T], default: T | None = None) -> T:
+        value = self.values[key] if self.has(key) else default
+        if value is None:
+            raise CheckpointError(f"{self.where} lacks `{key}`.")
+        if kind is float and type(value) is int:
+            value = float(value)
+        if type(value) is not kind:
+            raise CheckpointError(f"{self.where}: `{key}` should be of type {kind.__name__}, but is {value!r}.")
+        return value
+
+    def size(self, key: str, default: int | None = None) -> int:
+        value = self.get(key, int, default)
+        self.require(value > 0, key, "it must be positive")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, float, default)
+        self.require(0 < value < math.inf, key, "it must be positive and finite")
+        return value
+
+    def section(self, key: str) -> "Fields":
+        return Fields(self.get(key, dict, {}), f"{self.where} ({key})")
+
+    def require(self, condition: bool, key: str, reason: str) -> None:
+        if not condition:
+            raise CheckpointError(f"{self.where}: `{key}` is {self.values.get(key)!r}, but {reason}.")

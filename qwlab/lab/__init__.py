@@ -1,0 +1,1 @@
+"""Tools around the engine: random checkpoints, benchmarks and plots."""

@@ -1,0 +1,55 @@
+"""Which files of a model folder hold what, and reading the JSON ones."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from qwlab.errors import CheckpointError
+from qwlab.fields import Fields
+
+INDEX = "model.safetensors.index.json"
+LFS_POINTER = b"version https://git-lfs"
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
+    if data.startswith(LFS_POINTER):
+        raise lfs_error(path)
+    try:
+        value = json.loads(data)  # given bytes, it detects a byte-order mark and UTF-16
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(value, dict):
+        raise CheckpointError(f"{path} should hold a JSON object.")
+    return value
+
+
+def shard_paths(folder: Path) -> list[Path]:
+    """The weight files, all of which exist."""
+    if (folder / "model.safetensors").exists():
+        return [folder / "model.safetensors"]
+    if (folder / INDEX).exists():
+        names = Fields(read_json(folder / INDEX), INDEX).get("weight_map", dict).values()
+        paths = [folder / name for name in sorted(set(map(str, names)))]
+    else:
+        paths = sorted(folder.glob("[!.]*.safetensors"))
+    if not paths:
+        raise no_weights_error(str(folder), [path.name for path in folder.glob("*")])
+    if missing := [path.name for path in paths if not path.is_file()]:
+        raise CheckpointError(f"{folder} lacks {', '.join(missing)}. Download the model again.")
+    return paths
+
+
+def no_weights_error(model: str, names: list[str]) -> CheckpointError:
+    if any(name.lower().endswith(".gguf") for name in names):
+        return CheckpointError(f"{model} is in GGUF format, which qwlab does not read. Use a safetensors checkpoint.")
+    if any(name.endswith((".bin", ".pt", ".pth")) for name in names):
+        return CheckpointError(f"{model} has only pickled weights, which can run code. Convert them to safetensors.")
+    return CheckpointError(f"{model} has no .safetensors files.")
+
+
+def lfs_error(path: Path) -> CheckpointError:
+    return CheckpointError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")

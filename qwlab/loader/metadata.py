@@ -1,0 +1,133 @@
+"""What a model's JSON files say: its spec, stop ids and quantisation, and from those its size in memory."""
+
+import math
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from qwlab.errors import CheckpointError
+from qwlab.families import read_biased, read_spec, text_fields
+from qwlab.fields import Fields
+from qwlab.loader.files import read_json
+from qwlab.loader.layout import ROUTER_MULTIPLE, Shape, model_layout
+from qwlab.spec import ModelSpec
+
+# Quantisers leave these plain without saying so: the router, and projections with a handful of outputs.
+_LEFT_PLAIN = (".mlp.gate", ".shared_expert_gate", ".in_proj_a", ".in_proj_b")
+
+
+@dataclass(frozen=True)
+class GptqSettings:
+    bits: int
+    group_size: int  # -1 means one group
+    sym: bool = True
+    desc_act: bool = False
+    v2: bool = False  # zero points are stored as they are, rather than less one
+    lm_head: bool = False
+    # The first pattern that matches the start of a module's name gives its settings; None means plain.
+    rules: tuple[tuple[re.Pattern[str], "GptqSettings | None"], ...] = ()
+
+    def of(self, module: str) -> "GptqSettings | None":
+        for pattern, settings in self.rules:
+            if pattern.match(module):
+                return settings
+        return self
+
+
+@dataclass(frozen=True)
+class Metadata:
+    spec: ModelSpec
+    generation: dict[str, Any]
+    stop_ids: tuple[int, ...]
+    quant: GptqSettings | None
+    biased: frozenset[str]  # last names of the modules that must have a bias
+    prefix: str  # of the text tensors' names, as far as the config can tell
+
+    def weight_bytes(self, itemsize: int) -> int:
+        """What `load_weights` will hold on one rank of one, when plain weights take `itemsize` bytes each."""
+        layout = model_layout(self.spec)
+        total = sum(math.prod(shape) * (4 if len(shape) == 1 else itemsize) for shape in layout.tensors.values())
+        for module, shape in (layout.linears | layout.experts).items():
+            total += self._matrix_bytes(module.format(0), shape, itemsize)
+            if module.rpartition(".")[2] in self.biased:
+                total += shape[0] * itemsize
+        if experts := self.spec.experts:
+            outputs = experts.count + (2 * experts.shared_width + 1 if experts.shared_width else 0)
+            total += self.spec.count("experts") * (-outputs % ROUTER_MULTIPLE) * self.spec.hidden_size * itemsize
+        return total
+
+    def expected_quant(self, module: str) -> GptqSettings | None:
+        """How the config suggests that a module is stored. Only the weight files can say for certain."""
+        if self.quant is None or module.endswith(_LEFT_PLAIN):
+            return None
+        if module == "lm_head":
+            return self.quant.of(module) if self.quant.lm_head else None
+        return self.quant.of(self.prefix + module)
+
+    def _matrix_bytes(self, module: str, shape: Shape, itemsize: int) -> int:
+        weights, quant = math.prod(shape), self.expected_quant(module)
+        if quant is None:
+            return weights * itemsize
+        groups = weights // math.gcd(max(quant.group_size, 0), shape[-1], 128)
+        order_bytes = weights // shape[-2] * 4 if quant.desc_act else 0
+        return weights * quant.bits // 8 + groups * (2 if quant.sym else 4) + order_bytes
+
+
+def read_metadata(folder: Path | str) -> Metadata:
+    folder = Path(folder)
+    generation, quantize = (
+        read_json(path) if path.exists() else {}
+        for path in (folder / "generation_config.json", folder / "quantize_config.json")
+    )
+    return parse_metadata(read_json(folder / "config.json"), generation, quantize)
+
+
+def parse_metadata(config: dict[str, Any], generation: dict[str, Any], quantize: dict[str, Any]) -> Metadata:
+    """From the contents of config.json, generation_config.json and quantize_config.json."""
+    spec, top = read_spec(config), Fields(config)
+    sources = (Fields(generation, "generation_config.json"), top, text_fields(top))
+    stop_ids = tuple(dict.fromkeys(token for source in sources for token in _eos_ids(source)))
+    inline = top.section("quantization_config")
+    settings = Fields(quantize | inline.values, inline.where if inline.values else "quantize_config.json")
+    quant = _read_gptq(settings) if settings.values else None
+    prefix = "model.language_model." if top.has("text_config") else "model."
+    return Metadata(spec, generation, stop_ids, quant, read_biased(config), prefix)
+
+
+def _eos_ids(source: Fields) -> list[int]:
+    value = source.values.get("eos_token_id")
+    ids = [] if value is None else value if isinstance(value, list) else [value]
+    source.require(all(type(token) is int for token in ids), "eos_token_id", "it must be an id or a list of ids")
+    return ids
+
+
+def _read_gptq(fields: Fields) -> GptqSettings:
+    fields.require(fields.get("quant_method", str, "gptq").lower() == "gptq", "quant_method", "qwlab reads only gptq")
+    key = "checkpoint_format" if fields.has("checkpoint_format") else "format"
+    layout = fields.get(key, str, "gptq").lower()
+    fields.require(layout in ("gptq", "gptq_v2"), key, "qwlab reads only gptq and gptq_v2")
+    fields.require(not fields.values.get("is_marlin_format"), "is_marlin_format", "qwlab reads only GPTQ's own packing")
+    defaults = GptqSettings(0, 128, v2=layout == "gptq_v2", lm_head=fields.get("lm_head", bool, False))
+    base = _override(defaults, fields)
+
+    rules: list[tuple[re.Pattern[str], GptqSettings | None]] = []
+    for name in fields.get("modules_to_not_convert", list, []):
+        rules.append((re.compile(rf"(.*\.)?{re.escape(str(name))}(\.|$)"), None))
+    dynamic = fields.section("dynamic")
+    for rule in dynamic.values:
+        try:
+            pattern = re.compile(rule[2:] if rule.startswith(("-:", "+:")) else rule)
+        except re.error as error:
+            raise CheckpointError(f"{dynamic.where}: {rule!r} is not a regular expression: {error}.") from error
+        plain = rule.startswith("-:") or dynamic.section(rule).get("bits", int, base.bits) >= 16
+        rules.append((pattern, None if plain else _override(base, dynamic.section(rule))))
+    return replace(base, rules=tuple(rules))
+
+
+def _override(base: GptqSettings, fields: Fields) -> GptqSettings:
+    bits, group = fields.get("bits", int, base.bits or None), fields.get("group_size", int, base.group_size)
+    fields.require(bits in (4, 8), "bits", "qwlab reads only 4- and 8-bit GPTQ")
+    fields.require(group == -1 or (group > 0 and group % 32 == 0), "group_size", "it must be -1 or a multiple of 32")
+    sym, desc_act = fields.get("sym", bool, base.sym), fields.get("desc_act", bool, base.desc_act)
+    return replace(base, bits=bits, group_size=group, sym=sym, desc_act=desc_act)

@@ -1,0 +1,204 @@
+"""A checkpoint to one rank's ModelWeights: which modules make up each record, and which slice of them a rank keeps.
+
+Mixers are split by head and feed-forwards by width, so the ranks' outputs add up to the whole. The head is split by
+vocabulary; the embedding, norms and routers are copied.
+"""
+
+import math
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from qwlab.errors import CheckpointError, ConfigError
+from qwlab.loader.checkpoint import Checkpoint
+from qwlab.loader.inventory import Inventory, Stored
+from qwlab.loader.layout import EXPERT_MATRICES, ROUTER_MULTIPLE, joins_gate_and_up
+from qwlab.loader.matrices import Cut, StackCut, load_experts, load_plain, load_projection
+from qwlab.loader.metadata import Metadata
+from qwlab.loader.reader import Reader
+from qwlab.ops.quant import MAX_GROUP, MIN_GROUP
+from qwlab.ops.weights import (
+    AttentionWeights,
+    BlockWeights,
+    DeltaWeights,
+    DenseWeights,
+    ExpertWeights,
+    ModelWeights,
+    Norm,
+    Projection,
+)
+from qwlab.spec import BlockSpec, ModelSpec
+
+MAX_THREADS = 16
+
+
+def load_weights(
+    folder: Path | str,
+    metadata: Metadata,
+    *,
+    device: torch.device,
+    dtype: torch.dtype,
+    rank: int = 0,
+    ranks: int = 1,
+    progress: bool = True,
+) -> ModelWeights:
+    assert 0 <= rank < ranks
+    _check_split(metadata.spec, ranks)
+    with Checkpoint(Path(folder)) as checkpoint:
+        inventory = Inventory(checkpoint, metadata)
+        total = inventory.total_bytes
+        with (
+            ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS)) as pool,
+            tqdm(desc="Loading weights", total=total, unit="B", unit_scale=True, disable=not progress) as bar,
+        ):
+            reader = Reader(checkpoint.files, device, pool, lambda count: bar.update(min(count, total - bar.n)))
+            weights = _Builder(metadata.spec, inventory, reader, dtype, rank, ranks).model()
+            bar.update(total - bar.n)  # other ranks' slices and symmetric zeros go unread
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+        torch.cuda.empty_cache()
+    return weights
+
+
+def _check_split(spec: ModelSpec, ranks: int) -> None:
+    heads = {"query": spec.attention.heads}
+    if ranks % spec.attention.kv_heads:
+        heads["key-value"] = spec.attention.kv_heads
+    if spec.delta:
+        heads["delta-net key"] = spec.delta.key_heads
+    for kind, count in heads.items():
+        if count % ranks:
+            raise ConfigError(f"The model's {count} {kind} heads cannot be split over {ranks} devices.")
+
+
+@dataclass(frozen=True)
+class _Builder:
+    spec: ModelSpec
+    inventory: Inventory
+    reader: Reader
+    dtype: torch.dtype
+    rank: int
+    ranks: int
+
+    def model(self) -> ModelWeights:
+        vocabulary, hidden = range(self.spec.vocab_size), range(self.spec.hidden_size)
+        entry = self.inventory.tensors["embed_tokens.weight"]
+        embedding = load_plain(self.reader, [(entry, vocabulary)], hidden, self.dtype)
+        rows = self.share(len(vocabulary))
+        if "lm_head" in self.inventory.linears:
+            head = self.by_output([("lm_head", rows)])
+        else:
+            head = Projection((embedding if self.ranks == 1 else embedding[rows.start : rows.stop],))
+        blocks = tuple(self.block(f"layers.{index}", block) for index, block in enumerate(self.spec.blocks))
+        return ModelWeights(embedding, blocks, self.norm("norm"), head)
+
+    def block(self, name: str, block: BlockSpec) -> BlockWeights:
+        before_mixer, before_ffn = self.norm(f"{name}.input_layernorm"), self.norm(f"{name}.post_attention_layernorm")
+        mixer: AttentionWeights | DeltaWeights
+        if block.mixer == "attention":
+            mixer = self.attention(f"{name}.self_attn", before_mixer)
+        else:
+            mixer = self.delta(f"{name}.linear_attn", before_mixer)
+        ffn = (self.experts if block.ffn == "experts" else self.dense)(f"{name}.mlp", before_ffn)
+        if not self.spec.post_norms:
+            return BlockWeights(mixer, ffn)
+        after_mixer, after_ffn = self.norm(f"{name}.post_self_attn_layernorm"), self.norm(f"{name}.post_mlp_layernorm")
+        return BlockWeights(mixer, ffn, after_mixer, after_ffn)
+
+    def attention(self, name: str, norm: Norm) -> AttentionWeights:
+        spec = self.spec.attention
+        queries = self.share(spec.heads, spec.head_dim * (2 if spec.gated else 1))
+        # With more ranks than key-value heads, neighbouring ranks keep copies of one.
+        first = self.rank * spec.kv_heads // self.ranks * spec.head_dim
+        keys = range(first, first + max(spec.kv_heads // self.ranks, 1) * spec.head_dim)
+        qkv = self.by_output([(f"{name}.q_proj", queries), (f"{name}.k_proj", keys), (f"{name}.v_proj", keys)])
+        q_norm, k_norm = (self.norm(f"{name}.{kind}_norm") if spec.qk_norm else None for kind in "qk")
+        out = self.by_input(f"{name}.o_proj", self.share(spec.heads, spec.head_dim))
+        return AttentionWeights(norm, qkv, q_norm, k_norm, out)
+
+    def delta(self, name: str, norm: Norm) -> DeltaWeights:
+        spec = self.spec.delta
+        assert spec is not None
+        keys, values = self.share(spec.key_heads, spec.key_dim), self.share(spec.value_heads, spec.value_dim)
+        heads, key_width = self.share(spec.value_heads), spec.key_heads * spec.key_dim
+        channels = [keys, _shift(keys, key_width), _shift(values, 2 * key_width)]
+        rows = [("qkv", part) for part in channels] + [("z", values), ("b", heads), ("a", heads)]
+        conv = self.small(f"{name}.conv1d.weight")[:, 0]
+        conv = torch.cat([conv[part.start : part.stop] for part in channels]).T.contiguous()
+        a_log, dt_bias = (self.small(f"{name}.{kind}")[heads.start : heads.stop] for kind in ("A_log", "dt_bias"))
+        device = self.reader.device
+        return DeltaWeights(
+            norm=norm,
+            inputs=self.by_output([(f"{name}.in_proj_{kind}", part) for kind, part in rows]),
+            conv=conv.to(device, self.dtype),
+            decay_rate=(-a_log.exp()).to(device),
+            dt_bias=dt_bias.to(device, copy=True),
+            out_norm=Norm(self.small(f"{name}.norm.weight").to(device), self.spec.norm_eps),
+            out=self.by_input(f"{name}.out_proj", values),
+        )
+
+    def dense(self, name: str, norm: Norm) -> DenseWeights:
+        width = self.share_width(self.spec.dense_width, self.inventory.linears[f"{name}.down_proj"])
+        if joins_gate_and_up(self.spec):
+            rows = [(f"{name}.gate_up_proj", width), (f"{name}.gate_up_proj", _shift(width, self.spec.dense_width))]
+        else:
+            rows = [(f"{name}.gate_proj", width), (f"{name}.up_proj", width)]
+        return DenseWeights(norm, self.by_output(rows), self.by_input(f"{name}.down_proj", width))
+
+    def experts(self, name: str, norm: Norm) -> ExpertWeights:
+        spec, hidden = self.spec.experts, range(self.spec.hidden_size)
+        assert spec is not None
+        rows, shared_down = [(f"{name}.gate", range(spec.count))], None
+        if spec.shared_width:
+            gate_name, up_name, down_name = (f"{name}.shared_expert.{matrix}" for matrix in EXPERT_MATRICES)
+            width = self.share_width(spec.shared_width, self.inventory.linears[down_name])
+            rows = [(gate_name, width), (up_name, width), *rows, (f"{name}.shared_expert_gate", range(1))]
+            shared = self.by_input(down_name, width)
+            if shared.bias is not None:
+                raise CheckpointError(f"{down_name} has a non-zero bias, which qwlab does not run.")
+            (shared_down,) = shared.parts
+        inputs = self.by_output(rows, multiple=ROUTER_MULTIPLE)
+
+        gates, ups, downs = (self.inventory.experts[f"{name}.experts.{{}}.{matrix}"] for matrix in EXPERT_MATRICES)
+        width = self.share_width(spec.width, downs[0])
+        cuts = [StackCut(gates, width, hidden), StackCut(ups, width, hidden), StackCut(downs, hidden, width)]
+        gate, up, down = load_experts(self.reader, cuts, self.dtype)
+        return ExpertWeights(norm, inputs, gate, up, down, shared_down)
+
+    def norm(self, name: str) -> Norm:
+        return Norm((self.small(f"{name}.weight") + self.spec.norm_offset).to(self.reader.device), self.spec.norm_eps)
+
+    def small(self, name: str) -> Tensor:
+        return self.reader.host_tensor(self.inventory.tensors[name]).float()
+
+    def by_output(self, rows: list[tuple[str, range]], multiple: int = 1) -> Projection:
+        cuts = [Cut(self.inventory.linears[name], part, range(self.spec.hidden_size)) for name, part in rows]
+        return load_projection(self.reader, cuts, self.dtype, multiple=multiple)
+
+    def by_input(self, name: str, columns: range) -> Projection:
+        """The ranks' results are summed, so only the first has the bias."""
+        cut = Cut(self.inventory.linears[name], range(self.spec.hidden_size), columns)
+        projection = load_projection(self.reader, [cut], self.dtype)
+        return replace(projection, bias=None) if self.rank else projection
+
+    def share(self, count: int, size: int = 1) -> range:
+        """This rank's elements of `count` things of `size` elements each."""
+        return range(count * self.rank // self.ranks * size, count * (self.rank + 1) // self.ranks * size)
+
+    def share_width(self, width: int, down: Stored) -> range:
+        """Whole groups of the down projection, unevenly if need be, and parts of groups if there are too few."""
+        unit = math.gcd(width, down.packing.group, MAX_GROUP) if down.packing else math.gcd(width, MIN_GROUP)
+        while width // unit < self.ranks and unit > (MIN_GROUP if down.packing else 1):
+            unit //= 2
+        if width // unit < self.ranks:
+            raise ConfigError(f"The {width} inputs of {down.name} cannot be split over {self.ranks} devices.")
+        return self.share(width // unit, unit)
+
+
+def _shift(items: range, by: int) -> range:
+    return range(items.start + by, items.stop + by)
