@@ -1,0 +1,55 @@
+"""Tokens to text as they arrive. The pieces always join to the text of the whole reply, cut at its first stop."""
+
+import codecs
+import operator
+from collections.abc import Iterable, Sequence
+
+from qwlab.text.tokenizer import Tokenizer
+
+
+def unfinished(text: str, markers: Iterable[str]) -> int:
+    """Where the tail of `text` that more text could turn into one of `markers` begins; `len(text)` if there is none."""
+    earliest = len(text)
+    for marker in markers:
+        start = text.find(marker[0], max(len(text) - len(marker) + 1, 0))
+        while 0 <= start < earliest and not marker.startswith(text[start:]):
+            start = text.find(marker[0], start + 1)
+        if start >= 0:
+            earliest = min(earliest, start)
+    return earliest
+
+
+class TextStream:
+    """One reply's text. `context` is the end of the prompt: it decides whether a leading space is kept."""
+
+    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = (), context: Sequence[int] = ()) -> None:
+        self.stopped = False
+        self._tokenizer = tokenizer
+        self._stop = [text for text in ([stop] if isinstance(stop, str) else stop) if text]
+        self._first = not any(tokenizer.has_text(int(token), skip_special_tokens=True) for token in reversed(context))
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._held = ""
+
+    def push(self, token: int) -> str:
+        """The text that this token makes safe to show: whole characters that cannot be part of a stop string."""
+        token = operator.index(token)
+        if self.stopped or not self._tokenizer.has_text(token, skip_special_tokens=True):
+            return ""
+        data = self._tokenizer.token_bytes(token, first=self._first)
+        self._first = False
+        return self._release(self._utf8.decode(data), final=False)
+
+    def finish(self) -> str:
+        """What was held back, now that no more tokens will come."""
+        return "" if self.stopped else self._release(self._utf8.decode(b"", final=True), final=True)
+
+    def _release(self, new: str, *, final: bool) -> str:
+        text = self._held + new
+        # The stop that is complete first wins, so the result does not depend on how the text fell into tokens.
+        matches = [(start + len(stop), start) for stop in self._stop if (start := text.find(stop)) >= 0]
+        if matches:
+            self.stopped = True
+            return text[: min(matches)[1]]
+        cut = len(text) if final else unfinished(text, self._stop)
+        self._held = text[cut:]
+        return text[:cut]
