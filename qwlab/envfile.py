@@ -122,11 +122,9 @@ def _expand(value: str, variables: Mapping[str, str], where: str | None) -> str:
 
 def _near_miss(key: str, keys: Collection[str]) -> str | None:
     key = key.replace("-", "_").removeprefix("QWLAB_")
-    # Other programs' keys often differ from ours by a whole word: LLM_MODEL_PATH, DEVICE_ID, HIP_VISIBLE_DEVICES.
-    if key not in keys and (
-        key.endswith("_VISIBLE_DEVICES") or any(key.endswith(f"_{k}") or key.startswith(f"{k}_") for k in keys)
-    ):
-        return None
-    shuffled = [k for k in keys if sorted(k) == sorted(key)]
-    close = [k for k in difflib.get_close_matches(key, keys, cutoff=0.84) if k[0] == key[0]]
-    return next(iter(shuffled + close), None)
+    shuffled = [ours for ours in keys if sorted(ours) == sorted(key)]
+    for ours in shuffled + difflib.get_close_matches(key, keys, cutoff=0.84):
+        # Other programs' keys tend to differ from ours by a whole word: NVIDIA_VISIBLE_DEVICES, MODEL_PATH_2.
+        if ours[0] == key[0] and not key.endswith(f"_{ours}") and not key.startswith(f"{ours}_"):
+            return ours
+    return None
