@@ -62,7 +62,7 @@ def pack_words(values: Tensor, bits: int) -> Tensor:
 
 def quantize_checkpoint(tensors: dict[str, Tensor], gptq: Gptq, seed: int = 0) -> dict[str, Tensor]:
     generator = torch.Generator().manual_seed(seed)
-    result = {}
+    result: dict[str, Tensor] = {}
     for name, tensor in sorted(unstack_experts(tensors).items()):
         module = name.removesuffix(".weight")
         if tensor.ndim == 2 and gptq.covers(module):

@@ -39,7 +39,7 @@ class Packed(NamedTuple):
         return self.qweight.shape[0] * 32 // self.packing.bits
 
     def needed(self) -> dict[str, Entry]:
-        """What `repack` wants. A symmetric zero is always mid-range, and published files disagree on how to store it."""
+        """What `repack` wants. A symmetric zero is always mid-range, and files disagree on how to store that."""
         entries = {"qweight": self.qweight, "scales": self.scales}
         return entries if self.packing.sym else entries | {"qzeros": self.qzeros}
 

@@ -1,0 +1,150 @@
+"""Every tensor of a random checkpoint: its published name, shape and type, and how its values are drawn.
+
+Embeddings have unit size and each branch adds about a fifth of that. So activations stay small over many layers,
+every branch shows in the logits, and a token's own embedding still decides its experts, which spreads the routing.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from qwlab.families import text_fields
+from qwlab.fields import Fields
+from qwlab.loader.checkpoint import DTYPES
+from qwlab.loader.layout import Layout, Shape, add_block, model_layout
+from qwlab.loader.metadata import GptqSettings, Metadata, parse_metadata
+from qwlab.spec import BlockSpec, ModelSpec
+
+LOGIT_SPREAD = 2.0
+# Output size over input size, by the end of a module's name. The first match wins, and the rest have 1.
+_GAINS = {
+    "lm_head": LOGIT_SPREAD,
+    "out_proj": 0.3,
+    "mlp.down_proj": 0.35,
+    "shared_expert.down_proj": 0.5,
+}
+_DTYPE_NAMES = {"float16": "F16", "float32": "F32"}
+
+
+class Planned(NamedTuple):
+    """Floats are normal with this mean and spread. The last name of an integer tensor says what it holds."""
+
+    dtype: str
+    shape: Shape
+    mean: float = 0.0
+    std: float = 0.02
+    quant: GptqSettings | None = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+
+
+Manifest = dict[str, Planned]
+
+
+def plan_tensors(config: dict[str, Any], *, extras: bool = True) -> Manifest:
+    """The text model, and with `extras` the draft head and the vision tower where the config has them."""
+    metadata, top = parse_metadata(config, {}, {}), Fields(config)
+    spec = metadata.spec
+    manifest = _plan_layout(model_layout(spec), metadata, metadata.prefix)
+    if extras and top.has("text_config") and text_fields(top).get("mtp_num_hidden_layers", int, 0):
+        manifest |= _plan_layout(_draft_head(spec), metadata, "mtp.")
+    if extras and top.has("vision_config"):
+        tower = _vision_tower(top.section("vision_config"))
+        manifest |= {f"model.visual.{name}": Planned(_plain_dtype(spec), shape) for name, shape in tower.items()}
+    return manifest
+
+
+def _plan_layout(layout: Layout, metadata: Metadata, prefix: str) -> Manifest:
+    spec, dtype, main = metadata.spec, _plain_dtype(metadata.spec), prefix == metadata.prefix
+    manifest = {prefix + name: _plan_tensor(name, shape, spec) for name, shape in layout.tensors.items()}
+    for module, shape in layout.linears.items():
+        name = module if module == "lm_head" else prefix + module
+        parts = _plan_linear(module, shape, dtype, metadata.expected_quant(module) if main else None)
+        manifest |= {f"{name}.{suffix}": planned for suffix, planned in parts.items()}
+        if module.rpartition(".")[2] in metadata.biased:
+            manifest[f"{name}.bias"] = Planned(dtype, shape[:1])
+    for module, (count, outputs, inputs) in layout.experts.items():
+        quant = metadata.expected_quant(module.format(0)) if main else None
+        parts = _plan_linear(module, (outputs, inputs), dtype, quant)
+        if main and spec.delta and quant is None:  # plain Qwen3.5 checkpoints stack their experts
+            experts, matrix = module.split(".{}.")
+            name, rows = (matrix, outputs) if matrix == "down_proj" else ("gate_up_proj", 2 * outputs)
+            manifest[f"{prefix}{experts}.{name}"] = parts["weight"]._replace(shape=(count, rows, inputs))
+            continue
+        for expert in range(count):
+            manifest |= {f"{prefix}{module.format(expert)}.{suffix}": planned for suffix, planned in parts.items()}
+    return manifest
+
+
+def _plan_tensor(name: str, shape: Shape, spec: ModelSpec) -> Planned:
+    dtype = _plain_dtype(spec)
+    if name == "embed_tokens.weight":
+        return Planned(dtype, shape, 0.0, 1.0)
+    if name.endswith("A_log"):
+        return Planned("F32", shape, -3.0, 1.0)
+    if name.endswith("dt_bias"):
+        return Planned(dtype, shape, 0.0, 0.5)
+    if name.endswith("conv1d.weight"):
+        # Small enough that silu is nearly linear: its positive mean would skew the routing.
+        return Planned(dtype, shape, 0.0, 0.1)
+    if name.endswith("linear_attn.norm.weight"):
+        return Planned("F32", shape, 1.0, 0.1)
+    if name == "norm.weight" and spec.tied_head:
+        # With weights of one sign, a tied head would predict its input token with certainty.
+        return Planned(dtype, shape, -spec.norm_offset, LOGIT_SPREAD / spec.hidden_size**0.5)
+    # Flat attention would average the context into one direction that all tokens share.
+    size = 1.5 if name.endswith(("q_norm.weight", "k_norm.weight")) else 1.0
+    return Planned(dtype, shape, size - spec.norm_offset, 0.1)
+
+
+def _plan_linear(module: str, shape: Shape, dtype: str, quant: GptqSettings | None) -> Manifest:
+    outputs, inputs = shape
+    std = next((gain for end, gain in _GAINS.items() if module.endswith(end)), 1.0) / inputs**0.5
+    if quant is None:
+        return {"weight": Planned(dtype, shape, 0.0, std)}
+    groups = -(-inputs // quant.group_size) if quant.group_size > 0 else 1
+    scale = std / (2**quant.bits / 12**0.5)  # the codes are nearly uniform
+    return {
+        "qweight": Planned("I32", (inputs * quant.bits // 32, outputs), quant=quant),
+        "qzeros": Planned("I32", (groups, outputs * quant.bits // 32), quant=quant),
+        "scales": Planned("F16", (groups, outputs), scale, scale / 8),
+        "g_idx": Planned("I32", (inputs,), quant=quant),
+    }
+
+
+def _plain_dtype(spec: ModelSpec) -> str:
+    return _DTYPE_NAMES.get(spec.dtype, "BF16")
+
+
+def _draft_head(spec: ModelSpec) -> Layout:
+    norms = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+    layout = Layout({f"{norm}.weight": (spec.hidden_size,) for norm in norms})
+    layout.linears["fc"] = (spec.hidden_size, 2 * spec.hidden_size)
+    add_block(layout, spec, BlockSpec("attention", spec.blocks[-1].ffn), "layers.0")
+    return layout
+
+
+def _vision_tower(config: Fields) -> dict[str, Shape]:
+    hidden, width, patch = config.size("hidden_size"), config.size("intermediate_size"), config.size("patch_size")
+    merged = hidden * config.size("spatial_merge_size") ** 2
+    modules: dict[str, Shape] = {
+        "patch_embed.proj": (hidden, config.size("in_channels"), config.size("temporal_patch_size"), patch, patch),
+        "merger.norm": (hidden,),
+        "merger.linear_fc1": (merged, merged),
+        "merger.linear_fc2": (config.size("out_hidden_size"), merged),
+    }
+    block: dict[str, Shape] = {
+        "norm1": (hidden,),
+        "norm2": (hidden,),
+        "attn.qkv": (3 * hidden, hidden),
+        "attn.proj": (hidden, hidden),
+        "mlp.linear_fc1": (width, hidden),
+        "mlp.linear_fc2": (hidden, width),
+    }
+    for index in range(config.size("depth")):
+        modules |= {f"blocks.{index}.{name}": shape for name, shape in block.items()}
+    tensors: dict[str, Shape] = {"pos_embed.weight": (config.size("num_position_embeddings"), hidden)}
+    for name, shape in modules.items():
+        tensors |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    return tensors
