@@ -6,7 +6,7 @@ READY := .venv/.installed
 .PHONY: run lab test lint setup
 
 run: $(READY)
-	$(BIN)/qwlab chat "What is gravity? Answer in two sentences." --temperature 0 --max-new-tokens 128
+	$(BIN)/qwlab chat "What is a neural network? Answer briefly." --temperature 0 --max-new-tokens 128
 
 lab: $(READY)
 	$(BIN)/jupyter lab notebooks $(if $(filter 0,$(shell id -u)),--allow-root) $(ARGS)
