@@ -41,7 +41,8 @@ def quantize(weight: Tensor, gptq: Gptq, generator: torch.Generator) -> dict[str
     if gptq.sym:
         high = torch.maximum(high, -low)
         low = -high
-    scales = ((high.clamp(min=0) - low.clamp(max=0)) / top).clamp(min=1e-6).half()
+    # The margin keeps the range covered when fp16 rounds a scale down.
+    scales = ((high.clamp(min=0) - low.clamp(max=0)) / top * 1.001).clamp(min=1e-6).half()
     # Version 1 stores a zero less one, so it has no sound way to say 0.
     zeros = torch.full_like(low, (top + 1) // 2) if gptq.sym else (-low / scales).round().clamp(1, top)
     codes = ((weight.T / scales[g_idx].float()).round() + zeros[g_idx]).clamp(0, top)

@@ -1,5 +1,6 @@
 """A folder or a hub id to a folder on this machine, downloading only the files that qwlab reads."""
 
+import os
 import re
 from pathlib import Path
 
@@ -14,12 +15,12 @@ ANSWER_TIMEOUT_S = 5
 
 def locate(model: str, *, weights: bool = True) -> Path:
     """The model's folder. With `weights=False` it is only sure to hold the configs."""
-    path = Path(model).expanduser()
+    path = Path(os.path.expanduser(model))
     if path.suffix.lower() == ".gguf":
         raise no_weights_error(model, [path.name])
-    if path.is_file():
+    if os.path.isfile(path):
         raise CheckpointError(f"{model} is a file. Name the folder that holds config.json and the weights.")
-    if model and path.is_dir():
+    if model and os.path.isdir(path):
         folder = path
     elif HUB_ID.fullmatch(model):
         folder = _download(model, weights)

@@ -98,6 +98,14 @@ def load_experts(reader: Reader, cuts: list[StackCut], dtype: torch.dtype) -> li
     ]
 
 
+def with_orders_alike(gate: Matrix, up: Matrix) -> tuple[Matrix, Matrix]:
+    """One kernel reads both stacks, so if only one has an order, the other gets the identity."""
+    if isinstance(gate, Tensor) or isinstance(up, Tensor) or (gate.order is None) == (up.order is None):
+        return gate, up
+    identity = _identity(gate.shape[0], gate.shape[-1]).to(gate.codes.device)
+    return (replace(gate, order=identity), up) if gate.order is None else (gate, replace(up, order=identity))
+
+
 def _allocate_stack(cut: StackCut, dtype: torch.dtype, device: torch.device) -> Matrix:
     shape, first = (len(cut.modules), len(cut.rows)), cut.modules[0].weight
     if isinstance(first, Packed):

@@ -18,7 +18,7 @@ from qwlab.errors import CheckpointError, ConfigError
 from qwlab.loader.checkpoint import Checkpoint
 from qwlab.loader.inventory import Inventory, Stored
 from qwlab.loader.layout import EXPERT_MATRICES, ROUTER_MULTIPLE, joins_gate_and_up
-from qwlab.loader.matrices import Cut, StackCut, load_experts, load_plain, load_projection
+from qwlab.loader.matrices import Cut, StackCut, load_experts, load_plain, load_projection, with_orders_alike
 from qwlab.loader.metadata import Metadata
 from qwlab.loader.reader import Reader
 from qwlab.ops.quant import MAX_GROUP, MIN_GROUP
@@ -168,6 +168,7 @@ class _Builder:
         width = self.share_width(spec.width, downs[0])
         cuts = [StackCut(gates, width, hidden), StackCut(ups, width, hidden), StackCut(downs, hidden, width)]
         gate, up, down = load_experts(self.reader, cuts, self.dtype)
+        gate, up = with_orders_alike(gate, up)
         return ExpertWeights(norm, inputs, gate, up, down, shared_down)
 
     def norm(self, name: str) -> Norm:

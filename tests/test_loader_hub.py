@@ -1,0 +1,137 @@
+"""Finding a model, against a small hub on loopback."""
+
+import hashlib
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from huggingface_hub import constants
+
+from qwlab.errors import CheckpointError, DownloadError
+from qwlab.loader import hub
+from qwlab.loader.hub import locate
+
+COMMIT = "1" * 40
+NEEDED = {"config.json", "generation_config.json", "tokenizer.json", "chat_template.jinja", "model.safetensors"}
+OTHERS = {"README.md", "pytorch_model.bin", "consolidated.safetensors", "onnx/config.json"}
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        server, name = self.server, self.path.partition("?")[0]
+        server.answering.wait()
+        if "/tree/" in name:
+            body = [{"type": "file", "path": file, "size": 2, "oid": digest(file)} for file in server.files]
+        elif name.startswith("/api/"):
+            body = {"id": "some/model", "sha": COMMIT, "siblings": [{"rfilename": file} for file in server.files]}
+        else:
+            body = {}
+        data = json.dumps(body).encode()
+        self.send_response(server.status)
+        self.send_header("Content-Length", str(len(data)))
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("ETag", digest(name.rpartition("/")[2]))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(data)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+def digest(name):
+    return hashlib.sha1(name.encode()).hexdigest()
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.files, server.status, server.answering = NEEDED | OTHERS, 200, threading.Event()
+        server.answering.set()
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.answering.set()
+        server.shutdown()
+
+
+def names(folder):
+    return {path.name for path in folder.iterdir()}
+
+
+def test_only_the_needed_files_are_downloaded(server):
+    assert names(locate("some/model", weights=False)) == {"config.json", "generation_config.json"}
+    assert names(locate("some/model")) == NEEDED
+
+
+def test_a_cached_model_needs_no_hub(server, monkeypatch):
+    folder = locate("some/model")
+    server.status = 503
+    assert locate("some/model") == folder
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert locate("some/model") == folder
+
+
+def test_cached_configs_do_not_pass_for_weights(server):
+    folder = locate("some/model", weights=False)
+    server.status = 503
+    assert locate("some/model", weights=False) == folder
+    with pytest.raises(DownloadError, match="some/model"):
+        locate("some/model")
+
+
+@pytest.mark.parametrize("status", [401, 403, 404])
+def test_a_refusal_is_explained(server, status):
+    server.status = status
+    with pytest.raises(DownloadError, match=f"{status}.*HF_TOKEN"):
+        locate("some/model")
+
+
+def test_a_silent_hub_fails_soon(server, monkeypatch):
+    monkeypatch.setattr(hub, "ANSWER_TIMEOUT_S", 0.2)
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 10**9)
+    server.answering.clear()
+    start = time.monotonic()
+    with pytest.raises(DownloadError, match="Timeout"):
+        locate("some/model")
+    assert time.monotonic() - start < 5
+
+
+@pytest.mark.parametrize(
+    ("files", "named"),
+    [({"config.json", "pytorch_model.bin"}, "pickled"), ({"a.gguf"}, "GGUF"), ({"model.safetensors"}, "config.json")],
+)
+def test_other_formats_are_named(server, tmp_path, files, named):
+    server.files = files
+    for name in files:
+        (tmp_path / name).write_text("{}")
+    for model in ("some/model", str(tmp_path)):
+        with pytest.raises(CheckpointError, match=named):
+            locate(model)
+
+
+@pytest.mark.parametrize("model", ["", "./absent", "~/absent", "absent", "a/b/c", "/absent/model", "some/model.gguf"])
+def test_a_path_that_is_not_there_is_not_a_download(server, model):
+    with pytest.raises(CheckpointError) as raised:
+        locate(model)
+    assert not isinstance(raised.value, DownloadError)
+
+
+def test_a_folder_is_used_as_it_is(tmp_path):
+    for name in NEEDED:
+        (tmp_path / name).write_text("{}")
+    assert locate(str(tmp_path)) == tmp_path
+    with pytest.raises(CheckpointError, match="is a file"):
+        locate(str(tmp_path / "model.safetensors"))
