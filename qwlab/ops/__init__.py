@@ -1,0 +1,38 @@
+"""The model's operations in plain torch: the specification, the CPU path, and the oracle for `qwlab.kernels`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from qwlab.ops import attention, delta, delta_scan, linear, moe, norm, sample
+
+
+@dataclass(frozen=True)
+class Ops:
+    """One implementation of each operation. Swap a single one with `dataclasses.replace` to corner a fault."""
+
+    name: str
+    read_cursors: Callable[..., tuple[Tensor, Tensor, Tensor]]
+    rms_norm: Callable[..., Tensor]
+    linear: Callable[..., Tensor]
+    rotate_and_store: Callable[..., Tensor]
+    attend: Callable[..., Tensor]
+    delta_step: Callable[..., None]
+    delta_scan: Callable[..., None]
+    moe: Callable[..., Tensor]
+    sample: Callable[..., None]
+
+
+TORCH = Ops(
+    "torch",
+    sample.read_cursors,
+    norm.rms_norm,
+    linear.linear,
+    attention.rotate_and_store,
+    attention.attend,
+    delta.delta_step,
+    delta_scan.delta_scan,
+    moe.moe,
+    sample.sample,
+)

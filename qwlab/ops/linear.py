@@ -1,0 +1,55 @@
+"""Projections, plain or quantised, with the steps before and after them that a kernel can fuse."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qwlab.ops.norm import rms_norm
+from qwlab.ops.quant import Matrix, QuantWeight
+from qwlab.ops.weights import Norm, Projection
+
+EXPANDED_WEIGHTS = 2**22  # a quantised matrix is expanded this many weights at a time
+
+
+def swiglu(x: Tensor) -> Tensor:
+    """silu(first half) * second half."""
+    gate, up = x.chunk(2, -1)
+    return F.silu(gate) * up
+
+
+def matmul(x: Tensor, matrix: Matrix) -> Tensor:
+    if isinstance(matrix, Tensor):
+        return F.linear(x, matrix)
+    if matrix.order is not None:
+        x = x[:, matrix.order]
+    outputs, inputs = matrix.shape
+    step = max(EXPANDED_WEIGHTS // inputs, 1)
+    pieces = []
+    for rows in (slice(first, first + step) for first in range(0, outputs, step)):
+        zeros = None if matrix.zeros is None else matrix.zeros[:, rows]
+        piece = QuantWeight(matrix.codes[:, rows], matrix.scales[:, rows], zeros, None, matrix.bits)
+        pieces.append(F.linear(x, piece.dequantize(x.dtype)))
+    return torch.cat(pieces, -1)
+
+
+def linear(
+    x: Tensor,
+    projection: Projection,
+    *,
+    norm: Norm | None = None,
+    gated: bool = False,
+    residual: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """residual + projection(x) for x [tokens, in], after `norm` or, if `gated`, swiglu. `out` may be fp32."""
+    if norm is not None:
+        x = rms_norm(x, norm)
+    if gated:
+        x = swiglu(x)
+    pieces = [matmul(x, part) for part in projection.parts]
+    y = pieces[0] if len(pieces) == 1 else torch.cat(pieces, -1)
+    if projection.bias is not None:
+        y += projection.bias
+    if residual is not None:
+        y += residual
+    return y if out is None else out.copy_(y)

@@ -1,0 +1,99 @@
+"""The tensors that describe a step and the caches, as the worker hands them to the model and the ops."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+from typing import NamedTuple
+
+from torch import Tensor
+
+from qwlab.step import MAX_STOP_IDS
+
+NO_TOKEN, NOT_FINITE = -1, -2  # what sampling reports for padding or a halted seat, and for NaN logits
+
+
+class Field(IntEnum):
+    """Columns of the seat table. Those from TEMPERATURE to FREQUENCY hold the bits of an fp32."""
+
+    POSITION = 0  # the cursor: where TOKEN goes
+    TOKEN = 1
+    HALTED = 2
+    SLOT = 3
+    LIMIT = 4
+    SEED = 5
+    TOP_K = 6
+    ADJUSTS = 7  # whether this seat's lines of `bias` and `seen` are in use
+    TEMPERATURE = 8
+    TOP_P = 9
+    MIN_P = 10
+    REPETITION = 11
+    PRESENCE = 12
+    FREQUENCY = 13
+    STOP_IDS = 16
+
+
+SEAT_WIDTH = Field.STOP_IDS + MAX_STOP_IDS
+IN_PROMPT, GENERATED = 1, 2
+
+
+class Seats(NamedTuple):
+    """What the device knows of the running sequences, a line each."""
+
+    table: Tensor  # int32 [seats, SEAT_WIDTH]
+    pages: Tensor  # int32 [seats, most pages]
+    bias: Tensor  # fp32 [seats, vocabulary]: logit_bias less the presence and frequency penalties so far
+    seen: Tensor  # int8 [seats, vocabulary]: 0, IN_PROMPT or GENERATED
+
+
+class Pages(NamedTuple):
+    """One attention block's cache."""
+
+    keys: Tensor  # [pages, page size, kv heads, head dim]
+    values: Tensor
+
+
+class Slots(NamedTuple):
+    """One delta block's cache. A sequence at position 0 ignores what its slot holds."""
+
+    states: Tensor  # fp32 [slots, value heads, value dim, key dim]
+    rings: Tensor  # [slots, 4, channels]: the convolution's input at position p is in line p % 4
+
+
+class RowView(NamedTuple):
+    """A live row in host numbers, for the plain torch ops."""
+
+    tokens: slice
+    position: int
+    seat: int
+    slot: int
+    chunks: list[list[int]]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A step's tokens, flat: first `singles` rows of one token each, then the long rows."""
+
+    tokens: Tensor  # [tokens]
+    positions: Tensor  # [tokens]; -1 marks padding and halted seats, for which an op writes to no cache
+    seats: Tensor  # [tokens]
+    slots: Tensor  # [tokens]
+    page_table: Tensor  # [seats, most pages]
+    rope: Tensor  # fp32 [longest sequence, 2, pairs]: cos and sin
+    singles: int
+    spans: Tensor  # [long rows, 4]: first token, tokens, first chunk, chunks
+    chunks: Tensor  # [chunks, 4]: first token, tokens (0 for padding), the row's first token, snapshot slot or -1
+    # (first token, tokens, position, seat) of each long row; left empty under a CUDA graph, which must not see them
+    host_spans: tuple[tuple[int, int, int, int], ...] = ()
+
+    @cached_property
+    def rows(self) -> list[RowView]:
+        """Reads the device, so kernels never use it."""
+        positions, seats, slots, chunks = (t.tolist() for t in (self.positions, self.seats, self.slots, self.chunks))
+        spans = [[token, 1, 0, 0] for token in range(self.singles)] + self.spans.tolist()
+        return [
+            RowView(
+                slice(first, first + n), positions[first], seats[first], slots[first], chunks[chunk : chunk + count]
+            )
+            for first, n, chunk, count in spans
+            if positions[first] >= 0
+        ]

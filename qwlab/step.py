@@ -1,0 +1,85 @@
+"""What the host and a worker say to each other. Plain Python values: the host never sees a tensor."""
+
+from dataclasses import dataclass, field
+
+CHUNK = 64  # tokens of a long row that the delta scan and attention take at once
+MAX_PROMPT_ROWS = 64  # in one step; each row ends a chunk early, and the workspace is planned for this many
+MAX_ROW_SNAPSHOTS = 4  # as does each snapshot
+MAX_STOP_IDS = 32
+MAX_TOP_LOGPROBS = 64
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """How a token is chosen. The noise is a function of the seed and the position alone."""
+
+    temperature: float = 1.0
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    stop_ids: tuple[int, ...] = ()
+
+    @property
+    def adjusts_logits(self) -> bool:
+        return bool(self.logit_bias or self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+
+@dataclass(frozen=True)
+class Seating:
+    """Sent with a sequence's first row in a seat."""
+
+    sampling: SamplingParams
+    limit: int  # the seat halts once the sequence has this many tokens
+    slot: int
+    prompt: list[int]  # these two are the history that penalties count; empty when there are none
+    generated: list[int]
+
+
+@dataclass(slots=True)
+class Row:
+    """One sequence's share of a step."""
+
+    seat: int
+    start: int  # the first token's position; with `tokens` None it is only an upper bound, and the seat knows
+    tokens: list[int] | None  # None: continue from the seat's own last output
+    sample: bool = True  # False in the middle of a prompt
+    seating: Seating | None = None
+    first_page: int = 0  # where `pages` go in the seat's page table
+    pages: list[int] | None = None
+    snapshots: tuple[tuple[int, int], ...] = ()  # (length, slot): keep the state as it is after that many tokens
+    targets: list[int] | None = None  # report the log-probability of targets[i] after tokens[i]
+    top_logprobs: int = 0
+
+    @property
+    def n(self) -> int:
+        return 1 if self.tokens is None else len(self.tokens)
+
+
+@dataclass(slots=True)
+class Step:
+    """Copies to make first, in order, as (source, destination); then rows, those of one token first."""
+
+    rows: list[Row]
+    page_copies: list[tuple[int, int]] = field(default_factory=list)
+    slot_copies: list[tuple[int, int]] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class RowResult:
+    tokens: list[int]  # empty in the middle of a prompt, and from a seat that had halted
+    logprobs: list[float]
+    top_logprobs: list[dict[int, float]] | None = None
+    target_logprobs: list[float] | None = None
+    failed: bool = False  # the logits were not finite
+
+
+@dataclass(slots=True)
+class Result:
+    rows: list[RowResult]
+    device_ms: float
+    graphed: bool
