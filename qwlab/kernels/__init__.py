@@ -1,0 +1,17 @@
+"""The operations of `qwlab.ops`, with the same signatures, in Triton. None reads the device, so all can be captured."""
+
+from qwlab.kernels import attention, delta, delta_scan, linear, moe, norm, rope, sample
+from qwlab.ops import Ops
+
+TRITON = Ops(
+    "triton",
+    sample.read_cursors,
+    norm.rms_norm,
+    linear.linear,
+    rope.rotate_and_store,
+    attention.attend,
+    delta.delta_step,
+    delta_scan.delta_scan,
+    moe.moe,
+    sample.sample,
+)

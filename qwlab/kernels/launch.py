@@ -1,0 +1,58 @@
+"""How kernels start. From sm_90 on, a kernel may start while the one before it still runs (dependent launch).
+
+Every program of every kernel calls `wait` once, and writes nothing before it. Before it, a program may read weights
+and whatever was finished two kernels ago, which is how its loads overlap the previous kernel's work.
+"""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+class Card(NamedTuple):
+    capability: int  # 90 for sm_90; 0 in the interpreter
+    processors: int
+    shared_bytes: int
+
+
+@cache
+def _describe(device: torch.device) -> Card:
+    if device.type != "cuda":
+        return Card(0, 2, 2**20)
+    card = torch.cuda.get_device_properties(device)
+    return Card(card.major * 10 + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
+
+
+def card_of(tensor: torch.Tensor) -> Card:
+    return _describe(tensor.device)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    """Run a kernel whose first argument is a tensor and which has a constexpr `PDL`."""
+    dependent = card_of(args[0]).capability >= 90
+    kernel.run(*args, grid=grid, warmup=False, PDL=dependent, launch_pdl=dependent, **options)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(n: int) -> int:
+    """The least one that is not below n."""
+    return 1 << (n - 1).bit_length()
+
+
+@triton.jit
+def wait(PDL: tl.constexpr):
+    if PDL:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def silu(x):
+    return x * tl.sigmoid(x)

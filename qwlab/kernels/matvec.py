@@ -1,0 +1,98 @@
+"""Matrix times one vector, without the matrix units: the pieces that decoding's fused kernels are made of.
+
+A tile is [rows, runs, 8]. A *run* is 16 bytes of one row, and so one thread's load: 8 plain weights, or 8 words of
+codes that cover 16 or 32 inputs. `fetch` needs no activations, so a kernel can call it before it waits.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from qwlab.kernels.launch import silu
+from qwlab.ops.quant import Matrix
+
+
+def pointers(matrix: Matrix | None) -> tuple[Tensor | None, ...]:
+    """A matrix as four kernel arguments: weights or codes, scales, zeros, order."""
+    if matrix is None or isinstance(matrix, Tensor):
+        return matrix, None, None, None
+    return matrix.codes, matrix.scales, matrix.zeros, matrix.order
+
+
+def layout(matrix: Matrix, prefix: str = "") -> dict[str, Any]:
+    bits, group = (16, 0) if isinstance(matrix, Tensor) else (matrix.bits, matrix.group)
+    return {f"{prefix}BITS": bits, f"{prefix}GROUP": group}
+
+
+@triton.jit
+def run_starts(first, BLOCK_K: tl.constexpr, BITS: tl.constexpr):
+    """The first input of each run in a block of inputs, as [1, runs, 1]."""
+    return first + tl.arange(0, BLOCK_K * BITS // 128)[None, :, None] * (128 // BITS)
+
+
+@triton.jit
+def fetch(weights, scales, zeros, expert, rows, k, live, N: tl.constexpr, K: tl.constexpr, BITS: tl.constexpr,
+          GROUP: tl.constexpr):  # fmt: skip
+    """The runs that start at inputs k of `rows` [rows, 1, 1]. `expert` is one number, or one for each run."""
+    lanes = tl.arange(0, 8)[None, None, :]
+    live = live & (rows < N)
+    if BITS == 16:
+        at = (expert.to(tl.int64) * N + rows) * K + k + lanes
+        return tl.load(weights + at, live, 0.0, eviction_policy="evict_first"), 1.0, 0.0
+    else:
+        WORDS: tl.constexpr = GROUP * BITS // 16
+        line = (expert.to(tl.int64) * (K // GROUP) + k // GROUP) * N + rows
+        at = line * WORDS + k % GROUP // (128 // BITS) * 8 + lanes
+        words = tl.load(weights + at, live, 0, eviction_policy="evict_first")
+        scale = tl.load(scales + line, live, 0.0)
+        if zeros is None:
+            return words, scale, 2.0 ** (BITS - 1)
+        else:
+            return words, scale, tl.load(zeros + line, live, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _inputs(x, norm, order, expert, k, live, K: tl.constexpr, GATED: tl.constexpr):
+    """Inputs k in fp32, times the norm's weight; and their squares without it."""
+    if order is not None:
+        k = tl.load(order + expert * K + k, live, 0)
+    value = tl.load(x + k, live, 0.0).to(tl.float32)
+    if GATED:
+        value = silu(value) * tl.load(x + K + k, live, 0.0).to(tl.float32)
+    squares = value * value
+    if norm is not None:
+        value *= tl.load(norm + k, live, 0.0)
+    return value, squares
+
+
+@triton.jit
+def multiply(tile, x, norm, order, expert, k, live, K: tl.constexpr, BITS: tl.constexpr, GATED: tl.constexpr):
+    """A fetched tile times x, run by run, as [rows, runs, 1]; and the squares of the inputs, as [1, runs, 8]."""
+    words, scale, zero = tile
+    k += tl.arange(0, 8)[None, None, :]
+    if BITS == 16:
+        value, squares = _inputs(x, norm, order, expert, k, live, K, GATED)
+        return tl.sum(words.to(tl.float32) * value, 2, keep_dims=True), squares
+    else:
+        # A masked code, read as the bits of an fp32, is the subnormal code * 2^(shift - 149). Multiplying it by a
+        # scaled-up input is exact, and takes the place of a shift and a conversion for every weight.
+        words = words.to(tl.uint16, bitcast=True).to(tl.uint32)
+        products = tl.zeros(words.shape, tl.float32)
+        total = tl.zeros(k.shape, tl.float32)
+        squares = tl.zeros(k.shape, tl.float32)
+        for plane in tl.static_range(16 // BITS):
+            value, square = _inputs(x, norm, order, expert, k + 8 * plane, live, K, GATED)
+            tiny = (words & (((1 << BITS) - 1) << (BITS * plane))).to(tl.float32, bitcast=True)
+            products += tiny * (value * 2.0 ** (80 - BITS * plane))
+            total += value
+            squares += square
+        sums = tl.sum(products, 2, keep_dims=True) * 2.0**69 - zero * tl.sum(total, 2, keep_dims=True)
+        return sums * scale.to(tl.float32), squares
+
+
+@triton.jit
+def row_sums(runs):
+    """[rows, runs, 1] to [rows]."""
+    return tl.sum(tl.sum(runs, 2), 1)

@@ -1,0 +1,154 @@
+"""Experts. A few tokens take three launches and no sorting; more are grouped by expert for the matrix units."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from qwlab.kernels import tiles
+from qwlab.kernels.launch import card_of, ceil_div, launch, power_of_two, silu, wait
+from qwlab.kernels.linear import linear
+from qwlab.kernels.matmul import matmul
+from qwlab.kernels.matvec import fetch, layout, multiply, pointers, row_sums, run_starts
+from qwlab.kernels.norm import rms_norm
+from qwlab.kernels.route import route, sizes, top_experts
+from qwlab.ops.weights import ExpertWeights, Projection
+from qwlab.spec import ExpertSpec
+
+
+@triton.jit
+def _reroute(logits, EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr, PICKS: tl.constexpr, PICK_BLOCK: tl.constexpr,
+             RENORMALIZE: tl.constexpr, WARPS: tl.constexpr):  # fmt: skip
+    """One token's ids and shares. Every warp routes its own copy, so the picks need no barriers."""
+    every = tl.arange(0, EXPERT_BLOCK)[None, :] + tl.zeros((WARPS, 1), tl.int32)
+    ids, shares = top_experts(tl.load(logits + every, every < EXPERTS, 0.0), EXPERTS, PICKS, PICK_BLOCK, RENORMALIZE)
+    return ids, shares
+
+
+@triton.jit
+def _gate_up(h, inputs, norm, gate, gate_scales, gate_zeros, gate_order, up, up_scales, up_zeros, up_order, hidden,
+             eps, STRIDE: tl.constexpr, N: tl.constexpr, K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
+             SHARED: tl.constexpr, EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr, PICKS: tl.constexpr,
+             PICK_BLOCK: tl.constexpr, ROWS: tl.constexpr, BLOCK_K: tl.constexpr, WARPS: tl.constexpr,
+             PDL: tl.constexpr):  # fmt: skip
+    """One program computes ROWS activations of one pick of one token, after routing the token for itself."""
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    pick, token = tl.program_id(1), tl.program_id(2)
+    wait(PDL)
+    ids, _ = _reroute(inputs + token * STRIDE + 2 * SHARED, EXPERTS, EXPERT_BLOCK, PICKS, PICK_BLOCK, True, WARPS)
+    expert = tl.max(tl.max(tl.where(tl.arange(0, PICK_BLOCK)[None, :] == pick, ids, 0), 1), 0)
+    x = h + token * K
+    for block in tl.static_range(tl.constexpr((K + BLOCK_K - 1) // BLOCK_K)):
+        k = run_starts(block * BLOCK_K, BLOCK_K, BITS)
+        gate_tile = fetch(gate, gate_scales, gate_zeros, expert, rows[:, None, None], k, k < K, N, K, BITS, GROUP)
+        up_tile = fetch(up, up_scales, up_zeros, expert, rows[:, None, None], k, k < K, N, K, BITS, GROUP)
+        more_gate, square = multiply(gate_tile, x, norm, gate_order, expert, k, k < K, K, BITS, False)
+        more_up, _ = multiply(up_tile, x, norm, up_order, expert, k, k < K, K, BITS, False)
+        if block == 0:
+            gates, ups, squares = more_gate, more_up, square
+        else:
+            gates, ups, squares = gates + more_gate, ups + more_up, squares + square
+    scale = tl.rsqrt(tl.sum(squares) / K + eps)
+    y = silu(row_sums(gates) * scale) * row_sums(ups) * scale
+    tl.store(hidden + (token * PICKS + pick) * N + rows, y, rows < N)
+
+
+@triton.jit
+def _down(hidden, inputs, down, scales, zeros, order, shared, shared_scales, shared_zeros, shared_order, residual, out,
+          STRIDE: tl.constexpr, N: tl.constexpr, K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
+          SHARED_BITS: tl.constexpr, SHARED_GROUP: tl.constexpr, SHARED_BLOCK: tl.constexpr, SHARED: tl.constexpr,
+          EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr, PICKS: tl.constexpr, PICK_BLOCK: tl.constexpr,
+          RENORMALIZE: tl.constexpr, ROWS: tl.constexpr, BLOCK_K: tl.constexpr, WARPS: tl.constexpr,
+          PDL: tl.constexpr):  # fmt: skip
+    """One program computes ROWS outputs of one token over all its picks, so sums need no atomics and repeat exactly.
+
+    The router finished two kernels ago, so routing, the shared expert and the first fetch all come before the wait.
+    """
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    token = tl.program_id(1)
+    line = inputs + token * STRIDE
+    ids, shares = _reroute(line + 2 * SHARED, EXPERTS, EXPERT_BLOCK, PICKS, PICK_BLOCK, RENORMALIZE, WARPS)
+    ids, shares = tl.max(ids, 0), tl.max(shares, 0)
+    y = tl.zeros((ROWS,), tl.float32)
+    for block in tl.static_range(tl.constexpr((PICKS * K + BLOCK_K - 1) // BLOCK_K)):
+        # The picks lie end to end, as one long row.
+        at = run_starts(block * BLOCK_K, BLOCK_K, BITS)
+        pick, k, live = at // K, at % K, at < PICKS * K
+        mine = pick == tl.arange(0, PICK_BLOCK)[None, None, :]
+        expert = tl.sum(tl.where(mine, ids[None, None, :], 0), 2, keep_dims=True)
+        share = tl.sum(tl.where(mine, shares[None, None, :], 0.0), 2, keep_dims=True)
+        tile = fetch(down, scales, zeros, expert, rows[:, None, None], k, live, N, K, BITS, GROUP)
+        if block == 0:
+            if SHARED:
+                first, j = tl.zeros((), tl.int32), run_starts(0, SHARED_BLOCK, SHARED_BITS)
+                shared_tile = fetch(shared, shared_scales, shared_zeros, first, rows[:, None, None], j, j < SHARED, N,
+                                    SHARED, SHARED_BITS, SHARED_GROUP)  # fmt: skip
+                part, _unused = multiply(shared_tile, line, None, shared_order, first, j, j < SHARED, SHARED,
+                                         SHARED_BITS, True)  # fmt: skip
+                y += row_sums(part) * tl.sigmoid(tl.load(line + 2 * SHARED + EXPERTS).to(tl.float32))
+            if residual is not None:
+                y += tl.load(residual + token * N + rows, rows < N).to(tl.float32)
+            wait(PDL)
+        runs, _ = multiply(tile, hidden + (token * PICKS + pick) * K, None, order, expert, k, live, K, BITS, False)
+        y += row_sums(runs * share)
+    tl.store(out + token * N + rows, y, rows < N)
+
+
+@triton.jit
+def _combine(results, shares, shared, residual, out, WIDTH: tl.constexpr, PICKS: tl.constexpr, BLOCK: tl.constexpr,
+             PDL: tl.constexpr):  # fmt: skip
+    """One program sums BLOCK outputs of one token over its picks."""
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    wait(PDL)
+    y = tl.zeros((BLOCK,), tl.float32)
+    for pick in tl.static_range(PICKS):
+        pair = token * PICKS + pick
+        y += tl.load(results + pair * WIDTH + columns, inside).to(tl.float32) * tl.load(shares + pair)
+    if shared is not None:
+        y += tl.load(shared + token * WIDTH + columns, inside).to(tl.float32)
+    if residual is not None:
+        y += tl.load(residual + token * WIDTH + columns, inside).to(tl.float32)
+    tl.store(out + token * WIDTH + columns, y, inside)
+
+
+def _few_tokens(h: Tensor, weights: ExpertWeights, spec: ExpertSpec, residual: Tensor | None, out: Tensor) -> None:
+    tokens, size = h.shape
+    inputs = linear(h, weights.inputs, norm=weights.norm)
+    hidden = h.new_empty(tokens, spec.picks, spec.width)
+    common = {"STRIDE": inputs.stride(0), **sizes(spec)}
+    stored = layout(weights.gate)
+    tile = tiles.expert_gate_up(card_of(h), size, stored["BITS"])
+    launch(
+        _gate_up, (ceil_div(spec.width, tile["ROWS"]), spec.picks, tokens),
+        h, inputs, weights.norm.weight, *pointers(weights.gate), *pointers(weights.up), hidden, weights.norm.eps,
+        N=spec.width, K=size, WARPS=tile["num_warps"], **common, **stored, **tile,
+    )  # fmt: skip
+    stored = layout(weights.down)
+    tile = tiles.expert_down(card_of(h), spec.picks * spec.width, stored["BITS"])
+    launch(
+        _down, (ceil_div(size, tile["ROWS"]), tokens),
+        hidden, inputs, *pointers(weights.down), *pointers(weights.shared_down), residual, out,
+        N=size, K=spec.width, RENORMALIZE=spec.renormalize, SHARED_BLOCK=power_of_two(spec.shared_width),
+        WARPS=tile["num_warps"], **layout(h if weights.shared_down is None else weights.shared_down, "SHARED_"),
+        **common, **stored, **tile,
+    )  # fmt: skip
+
+
+def _many_tokens(h: Tensor, weights: ExpertWeights, spec: ExpertSpec, residual: Tensor | None, out: Tensor) -> None:
+    tokens, size = h.shape
+    x = rms_norm(h, weights.norm)
+    shares, routing, activations = route(linear(x, weights.inputs), spec)
+    shared = None if weights.shared_down is None else linear(activations, Projection((weights.shared_down,)))
+    hidden, results = h.new_empty(tokens * spec.picks, spec.width), h.new_empty(tokens * spec.picks, size)
+    matmul(x, weights.gate, hidden, up=weights.up, routing=routing)
+    matmul(hidden, weights.down, results, routing=routing)
+    grid = tokens, ceil_div(size, 1024)
+    launch(_combine, grid, results, shares, shared, residual, out, WIDTH=size, PICKS=spec.picks, BLOCK=1024)
+
+
+def moe(h: Tensor, weights: ExpertWeights, spec: ExpertSpec, *, residual: Tensor | None) -> Tensor:
+    out = torch.empty_like(h)
+    (_few_tokens if len(h) <= tiles.FEW_TOKENS else _many_tokens)(h, weights, spec, residual, out)
+    return out
