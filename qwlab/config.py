@@ -44,6 +44,7 @@ class Config:
     max_num_seqs: int | None
     max_num_batched_tokens: int | None
     prefix_cache: bool
+    max_snapshots: int | None
     speculation: str
     quantize: str | None
     max_adapters: int

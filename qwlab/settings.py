@@ -147,6 +147,7 @@ SETTINGS = (
     Setting("max_num_seqs", _or_auto(_count(1)), "the most sequences that run at once"),
     Setting("max_num_batched_tokens", _or_auto(_count(1)), "the most tokens in one step"),
     Setting("prefix_cache", _switch, "reuse the cache of prompts that start alike: on or off", True),
+    Setting("max_snapshots", _or_auto(_count(0)), "recurrent states kept for the prefix cache, in hybrid models"),
     Setting(
         "speculation",
         _choice("auto", "off", "mtp", "ngram", aliases=dict.fromkeys((*_OFF, "none"), "off")),

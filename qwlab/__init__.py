@@ -1,0 +1,32 @@
+"""A small, readable inference engine for Qwen models, made to be opened up from a notebook."""
+
+from qwlab.config import Config
+from qwlab.engine.engine import InferenceEngine
+from qwlab.engine.planning import plan
+from qwlab.engine.replies import Completion, Piece, Timings
+from qwlab.errors import (
+    BudgetError,
+    CheckpointError,
+    ConfigError,
+    DownloadError,
+    EngineError,
+    QwlabError,
+    RequestError,
+)
+
+__version__ = "0.1.0"
+__all__ = [
+    "BudgetError",
+    "CheckpointError",
+    "Completion",
+    "Config",
+    "ConfigError",
+    "DownloadError",
+    "EngineError",
+    "InferenceEngine",
+    "Piece",
+    "QwlabError",
+    "RequestError",
+    "Timings",
+    "plan",
+]

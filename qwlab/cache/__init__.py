@@ -1,0 +1,1 @@
+"""Who holds which page and slot. Only ids: the tensors are the worker's."""

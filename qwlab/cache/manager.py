@@ -1,0 +1,246 @@
+"""Match, reserve, publish, fork and release, across the pages and the slots.
+
+Tokens are the truth, and anything here that no running sequence uses may be evicted. An id can be handed on while a
+step in flight still writes to it, because the device runs steps, and the copies before them, in order.
+"""
+
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import count
+
+from qwlab.cache.pool import PagePool
+from qwlab.cache.prefix import extend_chain
+
+CHEAP_TOKENS = 1024  # a state this shallow is quick to recompute, so it never displaces a deeper one
+
+
+@dataclass(eq=False)
+class Entry:
+    """One sequence's share of the cache."""
+
+    tokens: list[int]  # the sequence's own list
+    length: int = 0  # the pages and the slot cover this many of them
+    pages: list[int] = field(default_factory=list)
+    slot: int | None = None
+    digests: list[bytes] = field(default_factory=list)
+    published: int = 0
+    private: bool = False  # computed where hooks could edit it, so it must not be shared
+
+
+class CacheManager:
+    def __init__(self, pages: int, page_size: int, slots: int, reuse: bool, note: Callable[[str, str], None]) -> None:
+        self.page_size, self.slot_count, self.reuse, self._note = page_size, slots, reuse, note
+        self.pool = PagePool(pages)
+        self.free_slots = list(range(slots - 1, -1, -1))
+        self.snapshots: dict[bytes, int] = {}
+        self.parked: OrderedDict[Entry, int] = OrderedDict()  # entry -> when it was parked
+        # The slots that may be evicted, shallow and deep: slot -> its snapshot's digest or its parked entry.
+        self._spare: tuple[OrderedDict[int, bytes | Entry], ...] = (OrderedDict(), OrderedDict())
+        self._clock = count()
+        self.page_copies: list[tuple[int, int]] = []
+        self.slot_copies: list[tuple[int, int]] = []
+
+    @property
+    def occupancy(self) -> float:
+        """The share of pages that running sequences hold; the others can all be evicted."""
+        return self.pool.pinned / self.pool.size
+
+    def admit(self, entry: Entry, *, reuse: bool) -> int | None:
+        """Give an entry a slot and pages for all its tokens, starting from the longest cached prefix.
+
+        Returns how many tokens' pages matched, which may lie beyond any snapshot; or None if there is no room.
+        """
+        self._rewind(entry, len(entry.tokens) - 1)
+        hits: list[int] = []
+        matched, snapshot = 0, None
+        if reuse and self.reuse and not entry.length:
+            hits = self._match(entry)
+            matched = len(hits) * self.page_size
+            while self.slot_count and hits and (snapshot := self.snapshots.get(entry.digests[len(hits) - 1])) is None:
+                hits.pop()
+        missing = self._pages_for(len(entry.tokens)) - len(entry.pages) - len(hits)
+        if self.pool.pinned + self.pool.unpinned(entry.pages + hits) + missing > self.pool.size:
+            return None
+        self._unpark(entry)
+        if hits:
+            self.pool.share(hits)
+            entry.pages, entry.length, entry.published = hits, len(hits) * self.page_size, len(hits)
+        self.pool.pin(entry.pages, 1)
+        for _ in range(missing):
+            self.grow(entry)
+        if self.slot_count and entry.slot is None:
+            if snapshot is not None:
+                self._spare[entry.length >= CHEAP_TOKENS].move_to_end(snapshot)
+            entry.slot = self._take_slot(deep=True)
+            assert entry.slot is not None, "there is a slot for every seat"
+            if snapshot not in (None, entry.slot):
+                self.slot_copies.append((snapshot, entry.slot))  # type: ignore[arg-type]
+        return matched
+
+    def grow(self, entry: Entry) -> bool:
+        """One more page for a running entry, unless running sequences hold them all."""
+        if self.pool.pinned == self.pool.size:
+            return False
+        page = self._take_page()
+        assert page is not None
+        entry.pages.append(page)
+        self.pool.pin([page], 1)
+        return True
+
+    def advance(self, entry: Entry, length: int) -> None:
+        """A step's result is back: its full pages can now serve others."""
+        entry.length, full = length, length // self.page_size
+        if full > entry.published and self.reuse and not entry.private:
+            extend_chain(entry.digests, entry.tokens, full, self.page_size)
+            for index in range(entry.published, full):
+                self.pool.publish(entry.pages[index], entry.digests[index])
+            entry.published = full
+
+    def reserve_snapshot(self, entry: Entry, length: int) -> tuple[bytes, int] | None:
+        """A digest and a slot for the state after `length` tokens; None if it is known or no slot is spare."""
+        extend_chain(entry.digests, entry.tokens, length // self.page_size, self.page_size)
+        digest = entry.digests[length // self.page_size - 1]
+        slot = None if digest in self.snapshots else self._take_slot(deep=length >= CHEAP_TOKENS)
+        return None if slot is None else (digest, slot)
+
+    def add_snapshot(self, digest: bytes, slot: int, length: int) -> None:
+        """Call once the step that writes it is complete on the host: only a later step may read or reuse the slot."""
+        if digest in self.snapshots:
+            self.free_slots.append(slot)
+        else:
+            self.snapshots[digest] = slot
+            self._spare[length >= CHEAP_TOKENS][slot] = digest
+
+    def park(self, entry: Entry) -> None:
+        """A running entry stops. It keeps what it has for as long as nobody needs the room."""
+        self.pool.pin(entry.pages, -1)
+        self._trim(entry, self._pages_for(entry.length))
+        if entry.length:
+            self._set_aside(entry)
+        else:
+            self.drop(entry)
+
+    def drop(self, entry: Entry, *, stale: bool = False) -> None:
+        """Release all that an entry holds. It must not be running."""
+        when = self.parked.get(entry) if stale else None
+        self._unpark(entry)
+        if not stale:
+            entry.published = 0  # a page that lost the race to be published may be the only copy by now
+            self.advance(entry, entry.length)
+        self.pool.release(entry.pages, next(self._clock) if when is None else when, stale=stale)
+        if entry.slot is not None:
+            self.free_slots.append(entry.slot)
+        entry.pages, entry.slot, entry.length, entry.published, entry.private = [], None, 0, 0, False
+
+    def truncate(self, entry: Entry, length: int) -> None:
+        """Forget a parked entry's tokens from `length` on."""
+        self._rewind(entry, length)
+        del entry.tokens[length:], entry.digests[length // self.page_size :]
+
+    def _rewind(self, entry: Entry, length: int) -> None:
+        """Make a parked entry cover no more than `length` tokens. A recurrent state cannot go back, so it is dropped."""
+        if entry.length <= length:
+            return
+        if self.slot_count or length < self.page_size:
+            self.drop(entry)
+        else:
+            full = length // self.page_size  # a full page may be shared, so it is never written again
+            self._trim(entry, full)
+            entry.length, entry.published = full * self.page_size, min(entry.published, full)
+
+    def fork(self, parent: Entry, child: Entry) -> None:
+        """Let a new entry share what it can of `parent`, for which no step may be in flight."""
+        length = parent.length
+        if length > len(child.tokens):
+            length = 0 if self.slot_count else len(child.tokens) // self.page_size * self.page_size
+        if not length:
+            return
+        full, slot, pages = length // self.page_size, parent.slot, parent.pages
+        child.pages, child.length, child.private = pages[:full], length, parent.private
+        child.digests, child.published = parent.digests[:full], min(parent.published, full)
+        self.pool.share(child.pages)
+        was_parked = parent in self.parked
+        self._unpark(parent)  # so that the room for its copy is not found by evicting it
+        page = self._take_page() if length % self.page_size else -1
+        child.slot = self._take_slot(deep=True) if self.slot_count else None
+        if was_parked:
+            self._set_aside(parent)
+        if page is not None and page >= 0:
+            child.pages.append(page)
+            self.page_copies.append((pages[full], page))
+        if page is None or (self.slot_count and child.slot is None):
+            child.length = full * self.page_size
+            self.drop(child)
+            return
+        if slot is not None and child.slot is not None:
+            self.slot_copies.append((slot, child.slot))
+        self._set_aside(child)
+
+    def evict_snapshots(self) -> None:
+        for slot in list(self.snapshots.values()):
+            self._evict_slot(slot)
+
+    def check(self, running: list[Entry]) -> None:
+        """Assert that every page and slot is accounted for exactly once."""
+        pool, entries = self.pool, [*running, *self.parked]
+        held = Counter(page for entry in entries for page in entry.pages)
+        assert held == {page: n for page, n in enumerate(pool.references) if n}
+        assert sorted([*held, *pool.idle, *pool.free]) == list(range(pool.size))
+        assert pool.pinned == len({page for entry in running for page in entry.pages})
+        slots = [entry.slot for entry in entries if entry.slot is not None]
+        assert sorted([*slots, *self.snapshots.values(), *self.free_slots]) == list(range(self.slot_count))
+        assert sum(map(len, self._spare)) == len(self.snapshots) + len(self.parked) * bool(self.slot_count)
+
+    def _pages_for(self, length: int) -> int:
+        return -(-length // self.page_size)
+
+    def _match(self, entry: Entry) -> list[int]:
+        """Short of the last token, which has to run to give logits."""
+        hits = []
+        for index in range((len(entry.tokens) - 1) // self.page_size):
+            extend_chain(entry.digests, entry.tokens, index + 1, self.page_size)
+            if (page := self.pool.by_digest.get(entry.digests[index])) is None:
+                break
+            hits.append(page)
+        return hits
+
+    def _trim(self, entry: Entry, pages: int) -> None:
+        self.pool.release(entry.pages[pages:], next(self._clock))
+        del entry.pages[pages:]
+
+    def _set_aside(self, entry: Entry) -> None:
+        self.parked[entry] = next(self._clock)
+        if entry.slot is not None:
+            self._spare[entry.length >= CHEAP_TOKENS][entry.slot] = entry
+
+    def _unpark(self, entry: Entry) -> None:
+        if self.parked.pop(entry, None) is not None and entry.slot is not None:
+            for tier in self._spare:
+                tier.pop(entry.slot, None)
+
+    def _take_page(self) -> int | None:
+        pool = self.pool
+        while not pool.free and self.parked:
+            entry, when = next(iter(self.parked.items()))
+            if pool.idle and next(iter(pool.idle.values())) <= when:
+                break
+            self._note("evict", f"a parked sequence of {entry.length:,} tokens, for its pages")
+            self.drop(entry, stale=True)
+        return pool.take() if pool.free or pool.idle else None
+
+    def _take_slot(self, *, deep: bool) -> int | None:
+        tier = self._spare[0] or (self._spare[1] if deep else None)
+        if not self.free_slots and tier:
+            self._evict_slot(next(iter(tier)))
+        return self.free_slots.pop() if self.free_slots else None
+
+    def _evict_slot(self, slot: int) -> None:
+        tier = self._spare[slot in self._spare[1]]
+        if isinstance(owner := tier[slot], Entry):
+            self._note("evict", f"a parked sequence of {owner.length:,} tokens, for its slot")
+            self.drop(owner)
+        else:
+            self._note("evict", "a snapshot")
+            del tier[slot], self.snapshots[owner]
+            self.free_slots.append(slot)

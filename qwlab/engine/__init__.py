@@ -1,0 +1,1 @@
+"""The host: it decides what runs, handles only ids, and is the public API."""

@@ -1,0 +1,113 @@
+"""A run's tokens as the user gets them: pieces of text, and a Completion."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from qwlab.engine.sequence import Run
+from qwlab.text.parse import ReplyParser
+from qwlab.text.stream import TextStream
+from qwlab.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Timings:
+    """Seconds from the call, and the rate after the first token. None where there was no such token."""
+
+    queued_s: float
+    first_token_s: float | None
+    total_s: float
+    tokens_per_s: float | None
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    reasoning: str
+    tool_calls: list[dict[str, Any]]
+    tokens: list[int] = field(repr=False)  # with the stop id, if one ended it
+    finish_reason: str
+    prompt_tokens: int
+    cached_tokens: int
+    timings: Timings
+    logprobs: list[float] | None = field(default=None, repr=False)
+    top_logprobs: list[dict[int, float]] | None = field(default=None, repr=False)  # id to value, likeliest first
+    prompt_logprobs: list[float] | None = field(default=None, repr=False)  # of each prompt token but the first
+    error: str | None = None  # why an item of a batch has finish_reason "abort"
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class Piece:
+    """What is new since the last piece. Only the last has a `finish_reason`."""
+
+    text: str
+    reasoning: str
+    tokens: list[int]
+    finish_reason: str | None = None
+
+
+class Reply:
+    """Turns tokens into text when asked, so that a reply nobody is reading costs the step loop nothing."""
+
+    def __init__(self, run: Run, tokenizer: Tokenizer, parser: ReplyParser | None) -> None:
+        self.run, self._parser = run, parser
+        stop, context = run.options.stop, run.sequence.tokens[max(run.start - 8, 0) : run.start]
+        self._text = TextStream(tokenizer, stop, context) if tokenizer.available else None
+        self._content: list[str] = []
+        self._reasoning: list[str] = []
+        self.tokens: list[int] = []
+        self.ended = False
+
+    def piece(self) -> Piece:
+        run = self.run
+        tokens = run.sequence.tokens[run.start + len(self.tokens) : run.limit]
+        self.tokens += tokens
+        text = reasoning = ""
+        ending = run.finish_reason is not None and not self.ended
+        if self._text:
+            text = "".join(self._text.push(token) for token in tokens if token not in run.options.sampling.stop_ids)
+            text += self._text.finish() if ending else ""
+        if self._parser:
+            pairs = [self._parser.push(text), *([self._parser.finish()] if ending else [])]
+            reasoning, text = ("".join(halves) for halves in zip(*pairs, strict=True))
+        self.ended |= ending
+        self._content.append(text)
+        self._reasoning.append(reasoning)
+        return Piece(text, reasoning, tokens, self._finish_reason() if ending else None)
+
+    def completion(self) -> Completion:
+        """The run must have finished."""
+        if not self.ended:
+            self.piece()
+        run, asked = self.run, self.run.options.logprobs
+        return Completion(
+            text="".join(self._content),
+            reasoning="".join(self._reasoning),
+            tool_calls=list(self._parser.tool_calls) if self._parser else [],
+            tokens=self.tokens,
+            finish_reason=self._finish_reason(),
+            prompt_tokens=run.start,
+            cached_tokens=run.cached_tokens,
+            timings=timings(run, len(self.tokens)),
+            logprobs=None if asked is None else run.logprobs,
+            top_logprobs=None if asked is None else run.top_logprobs if asked else [{} for _ in self.tokens],
+            prompt_logprobs=run.prompt_logprobs if run.options.prompt_logprobs else None,
+            error=str(run.error) if run.error else None,
+        )
+
+    def _finish_reason(self) -> str:
+        reason = self.run.finish_reason
+        assert reason is not None
+        return "tool_calls" if reason == "stop" and self._parser and self._parser.tool_calls else reason
+
+
+def timings(run: Run, tokens: int) -> Timings:
+    end, first = run.finished_at or run.queued_at, run.first_token_at
+    return Timings(
+        queued_s=(run.admitted_at or end) - run.queued_at,
+        first_token_s=None if first is None else first - run.queued_at,
+        total_s=end - run.queued_at,
+        tokens_per_s=(tokens - 1) / (end - first) if first and tokens > 1 else None,
+    )

@@ -1,0 +1,145 @@
+"""Admission, the token budget and preemption. Decoding rows go first; prompts share what is left of a step."""
+
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+
+from qwlab.cache.manager import CacheManager
+from qwlab.cache.prefix import snapshot_lengths
+from qwlab.config import Config
+from qwlab.engine.sequence import Run
+from qwlab.memory import MemoryPlan
+from qwlab.step import MAX_PROMPT_ROWS, MAX_ROW_SNAPSHOTS, Row, Seating, Step
+
+
+class Scheduler:
+    def __init__(self, plan: MemoryPlan, config: Config, note: Callable[[str, str], None]) -> None:
+        self.cache = CacheManager(plan.pages, plan.page_size, plan.slots, config.prefix_cache, note)
+        self.waiting: OrderedDict[Run, None] = OrderedDict()
+        self.running: list[Run] = []  # oldest first
+        self.private = False  # hooks may be editing activations
+        self.paused = False  # between reaching the high watermark and falling to the low one
+        self._step_tokens, self._high, self._low = plan.step_tokens, config.high_watermark, config.low_watermark
+        self._seats = list(range(plan.seats - 1, -1, -1))
+        self._refused: Run | None = None  # found no room; not worth asking again until somebody leaves
+        self._note = note
+
+    def schedule(self) -> tuple[Step, list[Run]]:
+        """The next step, which may have no rows, and the run behind each row."""
+        rows: dict[Run, Row] = {}
+        for run in self.running:  # preemption only shortens the part not yet visited
+            if run.prompt_end <= run.scheduled <= run.limit - 2 and self._has_page(run):
+                rows[run] = self._row(run, None)
+        room, most_rows = self._step_tokens - len(rows), len(rows) + MAX_PROMPT_ROWS
+        reading = (run for run in list(self.running) if run.scheduled < run.prompt_end)
+        while room > 0 and len(rows) < most_rows and (reader := next(reading, None) or self._admit()):
+            end = self._piece_end(reader, room)
+            room -= end - reader.scheduled
+            rows[reader] = self._row(reader, reader.sequence.tokens[reader.scheduled : end])
+        if not rows:
+            return Step([]), []
+        if self.private:
+            for run in rows:
+                run.sequence.cache.private = True
+        self._add_snapshots(rows)
+        cache = self.cache
+        step = Step(list(rows.values()), cache.page_copies, cache.slot_copies)
+        cache.page_copies, cache.slot_copies = [], []
+        return step, list(rows)
+
+    def remove(self, run: Run, *, keep: bool) -> None:
+        """Take a run off the queue or out of its seat. Unless `keep`, its cache goes back to the pools."""
+        self.waiting.pop(run, None)
+        if run.seat is not None:
+            self.running.remove(run)
+            self._seats.append(run.seat)
+            run.seat, run.stay, self._refused = None, run.stay + 1, None
+            self.cache.park(run.sequence.cache)
+        if not keep:
+            self.cache.drop(run.sequence.cache)
+
+    def requeue(self, run: Run) -> None:
+        """Its tokens stay, and its cache is computed again when its turn comes."""
+        self.remove(run, keep=False)
+        self.waiting[run] = None
+        self.waiting.move_to_end(run, last=False)
+
+    def _has_page(self, run: Run) -> bool:
+        entry = run.sequence.cache
+        while run.scheduled >= len(entry.pages) * self.cache.page_size and not self.cache.grow(entry):
+            self._watch()
+            newest = self.running[-1]
+            self._note("preempt", f"sequence {newest.sequence.id}, at {len(newest.sequence.tokens):,} tokens")
+            self.requeue(newest)
+            if newest is run:
+                return False
+        return True
+
+    def _watch(self) -> None:
+        occupancy = self.cache.occupancy
+        if not self.paused and occupancy >= self._high:
+            self.paused = True
+            self._note("high_watermark", f"admission stops at {occupancy:.0%}")
+        elif self.paused and occupancy <= self._low and occupancy < self._high:
+            self.paused = False
+            self._note("low_watermark", f"admission resumes at {occupancy:.0%}")
+
+    def _admit(self) -> Run | None:
+        self._watch()
+        run = next(iter(self.waiting), None)
+        if run is None or run is self._refused or self.paused or not self._seats:
+            return None
+        entry, length = run.sequence.cache, len(run.sequence.tokens)
+        if run.scoring:
+            self.cache.drop(entry)  # a cached position has no logits
+        matched = self.cache.admit(entry, reuse=not (run.scoring or self.private))
+        if matched is None:
+            self._refused = run
+            return None
+        del self.waiting[run]
+        self.running.append(run)
+        run.seat, run.seated, run.pages_sent = self._seats.pop(), False, 0
+        run.prompt_end, run.scheduled, run.snapshot_lengths = length, entry.length, []
+        if self.cache.reuse and self.cache.slot_count:
+            lengths = snapshot_lengths(length, (*run.marks, matched), self.cache.page_size)
+            run.snapshot_lengths = [at for at in lengths if at > entry.length]
+        if run.admitted_at is None:
+            run.admitted_at, run.cached_tokens = time.perf_counter(), min(entry.length, run.start)
+        return run
+
+    def _piece_end(self, run: Run, room: int) -> int:
+        end, lengths = min(run.prompt_end, run.scheduled + room), run.snapshot_lengths
+        return min(end, lengths[MAX_ROW_SNAPSHOTS - 1]) if len(lengths) > MAX_ROW_SNAPSHOTS else end
+
+    def _row(self, run: Run, tokens: list[int] | None) -> Row:
+        assert run.seat is not None
+        sequence = run.sequence
+        row = Row(run.seat, run.scheduled, tokens, top_logprobs=run.options.logprobs or 0)
+        run.scheduled += row.n
+        if run.pages_sent < len(pages := sequence.cache.pages):
+            row.first_page, row.pages, run.pages_sent = run.pages_sent, pages[run.pages_sent :], len(pages)
+        if tokens is None:
+            return row
+        row.sample = run.scheduled == run.prompt_end < run.limit
+        if run.scoring:
+            row.targets = sequence.tokens[row.start + 1 : min(run.scheduled + 1, run.start)]
+        if not run.seated:
+            sampling, cut, run.seated = run.options.sampling, sequence.prompt_length, True
+            history = sequence.tokens if sampling.adjusts_logits else []
+            row.seating = Seating(sampling, run.limit, sequence.cache.slot or 0, history[:cut], history[cut:])
+        return row
+
+    def _add_snapshots(self, rows: dict[Run, Row]) -> None:
+        """Last of all, so that no row admitted in this step reads or takes a slot that the step writes."""
+        reserved = []
+        for run, row in rows.items():
+            if not run.snapshot_lengths:
+                continue
+            due = [length for length in run.snapshot_lengths if length <= run.scheduled]
+            del run.snapshot_lengths[: len(due)]
+            for length in reversed([] if run.sequence.cache.private else due):  # if slots are short, the deepest
+                if found := self.cache.reserve_snapshot(run.sequence.cache, length):
+                    row.snapshots = ((length, found[1]), *row.snapshots)
+                    reserved.append((*found, length))
+        for snapshot in reversed(reserved):
+            self.cache.add_snapshot(*snapshot)

@@ -1,0 +1,129 @@
+"""The iterators that callers pull on. Pulling on any of them steps the engine for every sequence."""
+
+import asyncio
+import time
+from typing import Any, Generic, Self, TypeVar
+
+from tqdm import tqdm
+
+from qwlab.engine.loop import Loop
+from qwlab.engine.replies import Completion, Piece, Reply
+from qwlab.engine.sequence import Run
+
+PATIENCE_S = 2.0  # a prompt that takes longer than this gets a progress bar
+
+Item = TypeVar("Item")
+
+
+class Stream(Generic[Item]):
+    """Closing one early, or dropping it, stops its run. It also works with `with` and `async for`."""
+
+    def __init__(self, loop: Loop, run: Run) -> None:
+        self._loop, self._run, self._closed = loop, run, False
+
+    def _take(self) -> Item | None:
+        """The next item if it is ready. Called under the guard."""
+        raise NotImplementedError
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Item:
+        if (item := self._pull()) is None:
+            raise StopIteration
+        return item
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Item:
+        try:
+            item = await asyncio.to_thread(self._pull)
+        except asyncio.CancelledError:
+            self.close()
+            raise
+        if item is None:
+            raise StopAsyncIteration
+        return item
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed, loop, run = True, self._loop, self._run
+            if run.finish_reason is None:
+                loop.guard.soon(lambda: loop.abort(run))
+
+    def __del__(self) -> None:
+        self.close()
+
+    def _pull(self) -> Item | None:
+        run, bar, since = self._run, None, time.perf_counter()
+        try:
+            while not self._closed:
+                with self._loop.guard.hold():
+                    if (item := self._take()) is not None:
+                        return item
+                    if run.finish_reason is not None:
+                        self._closed = True
+                        if run.error:
+                            raise run.error
+                        break
+                    self._loop.step()
+                if bar or (run.scheduled < run.prompt_end and time.perf_counter() - since > PATIENCE_S):
+                    bar = _advance(bar, run)
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            if bar:
+                bar.close()
+        return None
+
+
+def _advance(bar: Any, run: Run) -> Any:
+    done = min(run.sequence.cache.length, run.prompt_end)
+    bar = bar or tqdm(desc="Reading the prompt", total=run.prompt_end, initial=done, unit="tok", leave=False)
+    bar.update(done - bar.n)
+    return bar
+
+
+class TokenStream(Stream[int]):
+    """The ids of `generate`."""
+
+    @property
+    def finish_reason(self) -> str | None:
+        return self._run.finish_reason
+
+    def _take(self) -> int | None:
+        sequence = self._run.sequence
+        if sequence.run is not self._run or sequence.delivered >= min(len(sequence.tokens), self._run.limit):
+            return None
+        sequence.delivered += 1
+        return sequence.tokens[sequence.delivered - 1]
+
+
+class PieceStream(Stream[Piece]):
+    """The pieces of `stream`."""
+
+    def __init__(self, loop: Loop, reply: Reply, *, whole: bool = False) -> None:
+        super().__init__(loop, reply.run)
+        self._reply, self._whole = reply, whole
+
+    @property
+    def completion(self) -> Completion:
+        """The whole reply so far. Asking for it before the end stops the run."""
+        with self._loop.guard.hold():
+            self._loop.abort(self._run)
+            return self._reply.completion()
+
+    def _take(self) -> Piece | None:
+        run, reply = self._run, self._reply
+        fresh = len(run.sequence.tokens) > run.start + len(reply.tokens) and not self._whole
+        if reply.ended or run.error or not (fresh or run.finish_reason):
+            return None
+        return reply.piece()

@@ -1,0 +1,185 @@
+"""From a budget to a MemoryPlan, by arithmetic alone.
+
+After the fixed costs comes one sequence of the longest length. Up to half of the rest goes to more seats and to
+snapshots, and what remains to more pages.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from qwlab.config import Config
+from qwlab.report import GIB, Report
+from qwlab.spec import ModelSpec
+from qwlab.step import CHUNK, MAX_PROMPT_ROWS, MAX_ROW_SNAPSHOTS
+
+# What CUDA holds outside torch's allocator, measured on an H100: the bare context, and then with cuBLAS, the
+# kernels' code and the graphs.
+CONTEXT_BYTES = 520 * 2**20
+RUNTIME_BYTES = 900 * 2**20
+GRAPH_TOKENS = 1024  # the longest prompt piece that is replayed as a graph
+SCORE_SLICE = 128  # tokens whose logits exist at once while scoring
+CPU_POOL_BYTES = 4 * GIB
+TYPICAL_TOKENS = 2048  # with no limit set, each seat that was asked for is given room for this many
+
+
+@dataclass(frozen=True, repr=False)
+class MemoryPlan(Report):
+    """How one device's memory divides. If it does not fit, `problem` says what to change."""
+
+    budget_bytes: int | None  # None: no limit is known
+    parts: dict[str, int]
+    page_size: int
+    pages: int
+    seats: int
+    slots: int  # one a seat, and the rest for snapshots; 0 for a model with no recurrent state
+    step_tokens: int
+    max_sequence_length: int
+    longest_possible: int  # with the whole pool given to one sequence
+    problem: str | None = None
+
+    @property
+    def fits(self) -> bool:
+        return self.problem is None
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(self.parts.values())
+
+    def records(self) -> list[dict[str, Any]]:
+        return [{"part": part, "bytes": size, "GiB": round(size / GIB, 2)} for part, size in self.parts.items()]
+
+    def headline(self) -> str:
+        budget = "" if self.budget_bytes is None else f" of a budget of {self.budget_bytes / GIB:.2f} GiB"
+        if self.problem:
+            return f"Does not fit: needs {self.total_bytes / GIB:.2f} GiB{budget}. {self.problem}"
+        snapshots = f", {self.slots - self.seats} snapshots" if self.slots else ""
+        return (
+            f"Fits: {self.total_bytes / GIB:.2f} GiB{budget}.\nSequences of up to {self.max_sequence_length:,} tokens "
+            f"({self.longest_possible:,} would fit), {self.seats} at a time.\n"
+            f"{self.pages * self.page_size:,} tokens in the pool{snapshots}, {self.step_tokens:,} tokens a step."
+        )
+
+
+def activation_bytes(spec: ModelSpec, tokens: int, prompt_rows: int, itemsize: int) -> int:
+    """The most that a step's temporaries take at once, with a quarter more for the allocator's gaps."""
+    hidden, attention = spec.hidden_size, spec.attention
+    queries = attention.heads * attention.head_dim
+    widths = [3 * spec.dense_width, (3 + attention.gated) * queries + 2 * attention.kv_heads * attention.head_dim]
+    needs = [tokens * width * itemsize for width in widths]
+    needs[1] += 8192 * queries // attention.kv_heads * 4  # the splits of decoding rows
+    if experts := spec.experts:
+        width = experts.picks * (experts.width + hidden) + 3 * experts.shared_width + 3 * experts.count + hidden
+        needs.append(tokens * width * itemsize)
+    if delta := spec.delta:
+        chunks = tokens // CHUNK + prompt_rows * (1 + MAX_ROW_SNAPSHOTS)
+        width = 2 * (delta.channels + delta.value_heads * (delta.value_dim + 1))
+        needs.append((tokens * width + chunks * delta.value_heads * CHUNK * (2 * CHUNK + 2)) * itemsize)
+    return (max(needs) + 4 * tokens * hidden * itemsize) * 5 // 4
+
+
+def plan_memory(
+    spec: ModelSpec,
+    config: Config,
+    *,
+    weight_bytes: int,
+    itemsize: int,
+    on_gpu: bool,
+    free_bytes: int | None = None,
+    unforeseen_bytes: int = 0,
+) -> MemoryPlan:
+    """`free_bytes` is what the card has free besides our context; `unforeseen_bytes` corrects an earlier plan."""
+    limits = [] if free_bytes is None else [free_bytes + CONTEXT_BYTES]
+    if config.max_gpu_memory_gb is not None:
+        limits.append(int(config.max_gpu_memory_gb * GIB))
+    budget = min(limits) - int(config.safety_margin_gb * GIB) if on_gpu and limits else None
+    # Smaller steps are slower but need less workspace, which a tight budget can spend on length.
+    choices = [config.max_num_batched_tokens] if config.max_num_batched_tokens else [8192, 2048] if on_gpu else [512]
+    plans = []
+    for tokens in choices:
+        fixed = {"weights": weight_bytes}
+        workspace = activation_bytes(spec, tokens, MAX_PROMPT_ROWS, itemsize)
+        scoring = (2 * SCORE_SLICE * spec.vocab_size * 4 + tokens * spec.hidden_size * itemsize) * 5 // 4
+        fixed["workspace"] = max(workspace, scoring) + unforeseen_bytes
+        if on_gpu:
+            fixed["graphs"] = 64 * 2**20 + 2 * activation_bytes(spec, min(tokens, GRAPH_TOKENS), 1, itemsize)
+            fixed["CUDA runtime"] = RUNTIME_BYTES
+        plans.append(_divide(spec, config, budget, fixed, tokens, itemsize, on_gpu))
+    return max(plans, key=lambda plan: (plan.fits, plan.max_sequence_length if plan.fits else plan.longest_possible))
+
+
+def _divide(
+    spec: ModelSpec, config: Config, budget: int | None, fixed: dict[str, int], tokens: int, itemsize: int, on_gpu: bool
+) -> MemoryPlan:
+    page_size, token_bytes, slot_bytes = config.block_size, spec.token_bytes(itemsize), spec.slot_bytes(itemsize)
+    wanted = config.max_sequence_length or spec.max_positions
+    position_bytes = spec.attention.rope.dims * 4
+    seat_bytes = spec.vocab_size * 9 + 4 * (wanted // page_size + 128)  # logits, penalties and the page table
+    ceiling = (config.num_gpu_blocks or 2**40) * page_size
+
+    seats, snapshots = config.max_num_seqs or 1, config.max_snapshots or 0
+    if not (config.prefix_cache and slot_bytes):
+        snapshots = 0
+    room = (2**60 if budget is None else budget) - sum(fixed.values())
+    room -= seats * (seat_bytes + slot_bytes) + snapshots * slot_bytes
+    affordable = max(room // (token_bytes + position_bytes) // page_size * page_size, 0)
+    longest = min(affordable, ceiling, spec.max_positions)
+    length = wanted
+    if not config.max_sequence_length:
+        length = min(longest, max(affordable * 7 // 8, page_size) if on_gpu else CPU_POOL_BYTES // max(token_bytes, 1))
+    pages = -(-length // page_size)
+    room -= pages * page_size * token_bytes + length * position_bytes
+
+    if not (on_gpu and config.max_gpu_memory_gb):
+        asked = (config.max_num_seqs or 0) * min(length, TYPICAL_TOKENS) * token_bytes
+        room = min(room, max(2 * GIB, fixed["weights"] // 3 if on_gpu else 0) + asked)
+    half = max(room // 2, 0)
+    automatic = config.prefix_cache and slot_bytes and config.max_snapshots is None
+    spare = min(half // slot_bytes, 4) if automatic else 0
+    more = 0
+    if not config.max_num_seqs:
+        each = seat_bytes + slot_bytes * (4 if automatic else 3) // 3
+        more = min((half - spare * slot_bytes) // each, (256 if on_gpu else 16) - 1, tokens - 1)
+    if automatic:
+        spare = min((half - more * (seat_bytes + slot_bytes)) // slot_bytes, max((seats + more) // 3, 8))
+    room -= more * (seat_bytes + slot_bytes) + spare * slot_bytes
+    seats, snapshots = seats + more, snapshots + spare
+    pages = min(pages + max(room, 0) // max(page_size * token_bytes, 1), max(seats, 4) * pages, ceiling // page_size)
+
+    slots = seats + snapshots if slot_bytes else 0
+    parts = fixed | {
+        "pages": pages * page_size * token_bytes,
+        "state": slots * slot_bytes,
+        "tables": seats * seat_bytes + length * position_bytes,
+    }
+    plan = MemoryPlan(budget, parts, page_size, pages, seats, slots, tokens, length, longest)
+    return replace(plan, problem=_problem(plan, spec, config, ceiling))
+
+
+def _problem(plan: MemoryPlan, spec: ModelSpec, config: Config, ceiling: int) -> str | None:
+    length = plan.max_sequence_length
+    if length > spec.max_positions:
+        return f"MAX_SEQUENCE_LENGTH is {length:,}, but the model has only {spec.max_positions:,} positions. Lower it."
+    if length > ceiling:
+        return (
+            f"MAX_SEQUENCE_LENGTH is {length:,}, but NUM_GPU_BLOCKS x BLOCK_SIZE is only {ceiling:,} tokens. "
+            "Lower the first or raise NUM_GPU_BLOCKS."
+        )
+    if plan.seats > plan.step_tokens:
+        return f"MAX_NUM_SEQS ({plan.seats}) must not be above MAX_NUM_BATCHED_TOKENS ({plan.step_tokens})."
+    if 0 < length <= plan.longest_possible:
+        return None
+    remedies = [f"lower MAX_SEQUENCE_LENGTH to {plan.longest_possible:,}"] if plan.longest_possible else []
+    for name in ("max_num_seqs", "max_snapshots", "max_num_batched_tokens"):
+        if getattr(config, name):
+            remedies.append(f"lower {name.upper()}")
+    limit = (config.max_gpu_memory_gb or 2**30) - config.safety_margin_gb
+    by_setting = plan.budget_bytes is not None and plan.budget_bytes >= limit * GIB - 2
+    remedies += ["raise MAX_GPU_MEMORY_GB" if by_setting else "free memory on the card", "lower SAFETY_MARGIN_GB"]
+    return f"To make it fit, {', '.join(remedies[:-1])} or {remedies[-1]}."
+
+
+def choose_dtype(config: Config, fp32_weight_bytes: int, accelerated: bool) -> str:
+    """Never float16 unless asked: these models' activations can pass its range. Most CPUs are quicker in fp32."""
+    if config.dtype != "auto":
+        return config.dtype
+    return "bfloat16" if accelerated or fp32_weight_bytes > 8 * GIB else "float32"

@@ -1,0 +1,85 @@
+"""A step's rows as one flat run of int32, which is all that a pass through the model needs from the host."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from qwlab.step import CHUNK, Row
+
+
+class Shape(NamedTuple):
+    """How many of each. A CUDA graph has one Shape, and takes any step that it can pad to it."""
+
+    tokens: int
+    singles: int
+    spans: int
+    chunks: int
+    sampled: int
+
+    @property
+    def lengths(self) -> list[int]:
+        return [self.tokens, self.tokens, self.tokens, 4 * self.spans, 4 * self.chunks, self.sampled]
+
+
+class Inputs(NamedTuple):
+    """The host's lists. `ops.types.Batch` describes them; `sampled` indexes the tokens that a token is chosen after."""
+
+    tokens: list[int]
+    positions: list[int]
+    seats: list[int]
+    spans: list[int]
+    chunks: list[int]
+    sampled: list[int]
+
+    @property
+    def shape(self) -> Shape:
+        singles = self.spans[0] if self.spans else len(self.tokens)
+        return Shape(len(self.tokens), singles, len(self.spans) // 4, len(self.chunks) // 4, len(self.sampled))
+
+    def pack(self, shape: Shape) -> list[int]:
+        words: list[int] = []
+        for values, length, padding in zip(self, shape.lengths, (0, 0, -1, 0, 0, 0), strict=True):
+            words += values + [padding] * (_aligned(length) - len(values))
+        return words
+
+
+def _aligned(length: int) -> int:
+    """Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes."""
+    return -(-length // 4) * 4
+
+
+def unpack(words: Tensor, shape: Shape) -> list[Tensor]:
+    """Views of what `Inputs.pack` wrote, in the order of its fields."""
+    views, first = [], 0
+    for length in shape.lengths:
+        views.append(words[first : first + length])
+        first += _aligned(length)
+    return views
+
+
+def is_single(row: Row) -> bool:
+    """Only the chunked kernels store snapshots, so a row with one is long even if it has one token."""
+    return row.n == 1 and not row.snapshots
+
+
+def flatten(rows: list[Row]) -> Inputs:
+    """The single rows must come first."""
+    inputs = Inputs([], [], [], [], [], [])
+    tokens, positions, seats, spans, chunks, sampled = inputs
+    for row in rows:
+        first, n = len(tokens), row.n
+        tokens += row.tokens or (-1,)
+        positions += range(row.start, row.start + n) if row.tokens else (-1,)
+        seats += [row.seat] * n
+        if row.sample:
+            sampled.append(first + n - 1)
+        if is_single(row):
+            continue
+        first_chunk, done = len(chunks) // 4, 0
+        for length, slot in (*row.snapshots, (row.start + n, -1)):
+            end = length - row.start
+            for start in range(done, end, CHUNK):
+                chunks += (first + start, min(CHUNK, end - start), first, slot if start + CHUNK >= end else -1)
+            done = end
+        spans += (first, n, first_chunk, len(chunks) // 4 - first_chunk)
+    return inputs
