@@ -113,7 +113,7 @@ def _divide(
     page_size, token_bytes, slot_bytes = config.block_size, spec.token_bytes(itemsize), spec.slot_bytes(itemsize)
     wanted = config.max_sequence_length or spec.max_positions
     position_bytes = spec.attention.rope.dims * 4
-    seat_bytes = spec.vocab_size * 9 + 4 * (wanted // page_size + 128)  # logits, penalties and the page table
+    seat_bytes = spec.vocab_size * 73 // 8 + 4 * (wanted // page_size + 128)  # logits, penalties, mask, page table
     ceiling = (config.num_gpu_blocks or 2**40) * page_size
 
     seats, snapshots = config.max_num_seqs or 1, config.max_snapshots or 0

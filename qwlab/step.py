@@ -38,6 +38,7 @@ class Seating:
     slot: int
     prompt: list[int]  # these two are the history that penalties count; empty when there are none
     generated: list[int]
+    masked: bool = False  # its rows may carry `allowed`
 
 
 @dataclass(slots=True)
@@ -54,6 +55,8 @@ class Row:
     snapshots: tuple[tuple[int, int], ...] = ()  # (length, slot): keep the state as it is after that many tokens
     targets: list[int] | None = None  # report the log-probability of targets[i] after tokens[i]
     top_logprobs: int = 0
+    # A little-endian bit for each id that may be chosen, in force until the next one. Empty allows every id.
+    allowed: bytes | None = None
 
     @property
     def n(self) -> int:

@@ -54,7 +54,7 @@ def _convolve(x, conv, rings, mixed, chunks, positions, slots, STRIDE: tl.conste
         if part < 2 * KEY_HEADS:
             y = unit(y) * tl.where(part < KEY_HEADS, DK**-0.5, 1.0)
         tl.store(mixed + (first + offset).to(tl.int64) * CHANNELS + channels, y, live)
-    if snapshot >= 0:
+    if (snapshot >= 0) & (count > 0):
         back = count - 4 + tl.arange(0, 4)[:, None]
         wanted = inside & (back > count - 4)
         last = _history(x, ring, first + back, row_first, position + back, channels, wanted, STRIDE, CHANNELS)

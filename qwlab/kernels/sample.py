@@ -14,7 +14,7 @@ from qwlab.ops import types
 from qwlab.ops.types import Field, Seats
 
 (POSITION, TOKEN, HALTED, SLOT, LIMIT, SEED, TOP_K, ADJUSTS, TEMPERATURE, TOP_P, MIN_P, REPETITION, PRESENCE, FREQUENCY,
- STOP_IDS) = (tl.constexpr(int(field)) for field in Field)  # fmt: skip
+ MASKED, STOP_IDS) = (tl.constexpr(int(field)) for field in Field)  # fmt: skip
 SEAT_WIDTH, GENERATED, NO_TOKEN, NOT_FINITE = map(
     tl.constexpr, (int(types.SEAT_WIDTH), types.GENERATED, types.NO_TOKEN, types.NOT_FINITE)
 )
@@ -62,9 +62,16 @@ def _noise(line, position, ids):
 
 
 @triton.jit
+def _row(logits, table, bias, seen, allowed, index, seat, VOCAB: tl.constexpr):
+    """Where one row's logits are, and its seat's line in each table."""
+    mask = allowed + seat * ((VOCAB + 7) // 8)
+    return logits + index * VOCAB, bias + seat * VOCAB, seen + seat * VOCAB, mask, table + seat * SEAT_WIDTH
+
+
+@triton.jit
 def _scores(row, ids, VOCAB: tl.constexpr):
     """The logits of `ids`, and the same after penalties and temperature. Past the vocabulary, minus infinity."""
-    logits, bias, seen, line = row
+    logits, bias, seen, allowed, line = row
     raw = tl.load(logits + ids, ids < VOCAB, -float("inf"))
     scores = raw
     if tl.load(line + ADJUSTS) != 0:
@@ -72,6 +79,8 @@ def _scores(row, ids, VOCAB: tl.constexpr):
         penalised = tl.where(raw > 0, raw / penalty, raw * penalty)
         scores = tl.where(tl.load(seen + ids, ids < VOCAB, 0) != 0, penalised, raw)
         scores += tl.load(bias + ids, ids < VOCAB, 0.0)
+    if tl.load(line + MASKED) != 0:
+        scores = tl.where(tl.load(allowed + ids // 8, ids < VOCAB, 0) >> (ids % 8) & 1 != 0, scores, -float("inf"))
     temperature = _real(line + TEMPERATURE)
     return raw, scores / tl.where(temperature > 0, temperature, 1.0)
 
@@ -83,7 +92,7 @@ def _filters(line):
 
 
 @triton.jit
-def _summarise(logits, positions, seat_ids, table, bias, seen, summary, winners, VOCAB: tl.constexpr,
+def _summarise(logits, positions, seat_ids, table, bias, seen, allowed, summary, winners, VOCAB: tl.constexpr,
                TILES: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):  # fmt: skip
     """One program takes BLOCK tiles of one row: each one's log-sum-exp, and its best score and that score's id.
 
@@ -94,10 +103,11 @@ def _summarise(logits, positions, seat_ids, table, bias, seen, summary, winners,
     position, seat = tl.load(positions + index), tl.load(seat_ids + index).to(tl.int64)
     if position < 0:
         return
-    line = table + seat * SEAT_WIDTH
+    row = _row(logits, table, bias, seen, allowed, index, seat, VOCAB)
+    line = row[4]
     tile = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     ids = tile[:, None] * TILE + tl.arange(0, TILE)[None, :]
-    raw, scores = _scores((logits + index * VOCAB, bias + seat * VOCAB, seen + seat * VOCAB, line), ids, VOCAB)
+    raw, scores = _scores(row, ids, VOCAB)
     if (_real(line + TEMPERATURE) > 0) & (_filters(line) == 0):
         scores += _noise(line, position, ids)
     top, best = tl.maximum(tl.max(raw, 1), -1e30), tl.max(scores, 1)
@@ -143,7 +153,7 @@ def _floor(held, row, listed, count, needed, top, VOCAB: tl.constexpr, MASS: tl.
 
 @triton.jit
 def _draw_filtered(row, position, maxima, listed, VOCAB: tl.constexpr):
-    line = row[3]
+    line = row[4]
     top, top_k, top_p = tl.max(maxima), tl.load(line + TOP_K), _real(line + TOP_P)
     floor = -float("inf")
     if top_k > 0:
@@ -160,7 +170,7 @@ def _draw_filtered(row, position, maxima, listed, VOCAB: tl.constexpr):
     if top_k > 0:
         floor = _floor(held, row, listed, count, top_k.to(tl.float32), top, VOCAB, False)
     if top_p < 1:
-        needed = top_p * _amount(held, row, listed, count, floor, top, VOCAB, True)
+        needed = tl.maximum(top_p * _amount(held, row, listed, count, floor, top, VOCAB, True), 1e-30)
         floor = tl.maximum(floor, _floor(held, row, listed, count, needed, top, VOCAB, True))
     floor = tl.minimum(tl.maximum(floor, top + tl.log(_real(line + MIN_P))), top)
     best, token = -float("inf"), 0
@@ -174,7 +184,7 @@ def _draw_filtered(row, position, maxima, listed, VOCAB: tl.constexpr):
 
 
 @triton.jit
-def _choose(logits, positions, seat_ids, table, bias, seen, summary, winners, out, VOCAB: tl.constexpr,
+def _choose(logits, positions, seat_ids, table, bias, seen, allowed, summary, winners, out, VOCAB: tl.constexpr,
             TILES: tl.constexpr, TILE_BLOCK: tl.constexpr, PDL: tl.constexpr):  # fmt: skip
     """One program chooses one row's token and moves its seat's cursor."""
     index = tl.program_id(0).to(tl.int64)
@@ -183,8 +193,8 @@ def _choose(logits, positions, seat_ids, table, bias, seen, summary, winners, ou
     if position < 0:
         tl.store(out + 2 * index, NO_TOKEN)
         return
-    line = table + seat * SEAT_WIDTH
-    logits, bias, seen = logits + index * VOCAB, bias + seat * VOCAB, seen + seat * VOCAB
+    row = _row(logits, table, bias, seen, allowed, index, seat, VOCAB)
+    logits, bias, seen, _mask, line = row
     tile = tl.arange(0, TILE_BLOCK)
     at = index * TILES + tile
     sums = tl.load(summary + 2 * at, tile < TILES, -float("inf"))
@@ -197,7 +207,7 @@ def _choose(logits, positions, seat_ids, table, bias, seen, summary, winners, ou
         return
     if _filters(line):
         # A filtered draw has no use for the tiles' winners, so their space holds its list of tiles.
-        token = _draw_filtered((logits, bias, seen, line), position, maxima, winners + index * TILES, VOCAB)
+        token = _draw_filtered(row, position, maxima, winners + index * TILES, VOCAB)
     else:
         token = tl.min(tl.where(maxima == tl.max(maxima), tl.load(winners + at, tile < TILES, VOCAB), VOCAB))
     token = tl.minimum(token, VOCAB - 1)
@@ -218,6 +228,6 @@ def sample(logits: Tensor, positions: Tensor, seat_ids: Tensor, seats: Seats, ou
     block = 16
     tiles = ceil_div(vocab, TILE.value * block) * block
     summary, winners = logits.new_empty(rows, tiles, 2), out.new_empty(rows, tiles)
-    common = logits, positions, seat_ids, seats.table, seats.bias, seats.seen, summary, winners
+    common = logits, positions, seat_ids, seats.table, seats.bias, seats.seen, seats.allowed, summary, winners
     launch(_summarise, (tiles // block, rows), *common, VOCAB=vocab, TILES=tiles, BLOCK=block)
     launch(_choose, (rows,), *common, out, VOCAB=vocab, TILES=tiles, TILE_BLOCK=power_of_two(tiles), num_warps=4)

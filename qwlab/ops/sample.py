@@ -63,6 +63,9 @@ def sample(logits: Tensor, positions: Tensor, seat_ids: Tensor, seats: Seats, ou
         if whole[Field.ADJUSTS]:
             penalised = torch.where(scores > 0, scores / real[Field.REPETITION], scores * real[Field.REPETITION])
             scores = torch.where(seats.seen[seat] != 0, penalised, scores) + seats.bias[seat]
+        if whole[Field.MASKED]:
+            bits = seats.allowed[seat, :, None] >> torch.arange(8, device=scores.device) & 1
+            scores = scores.masked_fill(bits.flatten()[: len(scores)] == 0, -math.inf)
         if real[Field.TEMPERATURE]:
             scores = scores / real[Field.TEMPERATURE]
             floor = _lowest_kept(scores, whole[Field.TOP_K], real[Field.TOP_P], real[Field.MIN_P])

@@ -29,6 +29,7 @@ class Field(IntEnum):
     REPETITION = 11
     PRESENCE = 12
     FREQUENCY = 13
+    MASKED = 14  # whether its line of `allowed` is in use
     STOP_IDS = 16
 
 
@@ -43,6 +44,7 @@ class Seats(NamedTuple):
     pages: Tensor  # int32 [seats, most pages]
     bias: Tensor  # fp32 [seats, vocabulary]: logit_bias less the presence and frequency penalties so far
     seen: Tensor  # int8 [seats, vocabulary]: 0, IN_PROMPT or GENERATED
+    allowed: Tensor  # uint8 [seats, vocabulary / 8]: a bit for each id
 
 
 class Pages(NamedTuple):

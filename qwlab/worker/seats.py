@@ -26,7 +26,7 @@ def seat_line(seating: Seating) -> list[int]:
     sampling = seating.sampling
     line = [0] * Field.STOP_IDS + [*sampling.stop_ids] + [-1] * (MAX_STOP_IDS - len(sampling.stop_ids))
     line[Field.SLOT], line[Field.LIMIT] = seating.slot, seating.limit
-    line[Field.TOP_K], line[Field.ADJUSTS] = sampling.top_k, sampling.adjusts_logits
+    line[Field.TOP_K], line[Field.ADJUSTS], line[Field.MASKED] = sampling.top_k, sampling.adjusts_logits, seating.masked
     line[Field.SEED] = (sampling.seed + 2**31) % 2**32 - 2**31
     reals = (sampling.temperature, sampling.top_p, sampling.min_p)
     reals += (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty)  # type: ignore[assignment]
@@ -46,6 +46,7 @@ class SeatTables:
             self._words[self._pages_at :].view(plan.seats, -1),
             torch.empty(plan.seats, vocab_size, dtype=torch.float32, device=device),
             torch.empty(plan.seats, vocab_size, dtype=torch.int8, device=device),
+            torch.empty(plan.seats, -(-vocab_size // 8), dtype=torch.uint8, device=device),
         )
 
     def update(self, rows: list[Row]) -> None:
@@ -57,6 +58,8 @@ class SeatTables:
                 values += seat_line(row.seating)
                 if row.seating.sampling.adjusts_logits:
                     self._start_penalties(row.seat, row.seating)
+            if row.allowed is not None or (row.seating and row.seating.masked):
+                self._allow(row.seat, row.allowed)
             if row.pages:
                 first = self._pages_at + row.seat * self._width + row.first_page
                 places += range(first, first + len(row.pages))
@@ -64,6 +67,14 @@ class SeatTables:
         if places:
             where, what = upload(places + values, self._words.device).chunk(2)
             self._words[where] = what
+
+    def _allow(self, seat: int, bits: bytes | None) -> None:
+        line = self.seats.allowed[seat]
+        if not bits:
+            line.fill_(255)
+            return
+        mask = torch.frombuffer(bytearray(bits[: len(line)].ljust(len(line), b"\0")), dtype=torch.uint8)
+        line.copy_(mask.pin_memory() if line.is_cuda else mask, non_blocking=line.is_cuda)
 
     def _start_penalties(self, seat: int, seating: Seating) -> None:
         bias, seen, sampling = self.seats.bias[seat].zero_(), self.seats.seen[seat].zero_(), seating.sampling

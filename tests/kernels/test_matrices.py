@@ -1,0 +1,97 @@
+"""Norms, projections and experts against their twins."""
+
+import pytest
+import torch
+
+from qwlab.kernels import TRITON
+from qwlab.kernels.route import route
+from qwlab.ops import TORCH
+from qwlab.ops import moe as plain_moe
+from qwlab.ops.weights import Projection
+from qwlab.spec import ExpertSpec
+
+from .cases import FORMATS, GPU, HEADLINE_EXPERTS, assert_close, experts, matrix, norm, randn, wide
+
+
+@pytest.mark.parametrize("width", [576, 2048])
+def test_rms_norm(width):
+    x, residual, weight = randn(3, width, scale=5), randn(3, width), norm(width)
+    assert_close(TRITON.rms_norm(x, weight), TORCH.rms_norm(wide(x), weight))
+    assert_close(TRITON.rms_norm(x, weight, residual=residual), TORCH.rms_norm(wide(x), weight, residual=residual))
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 17, 200])
+@pytest.mark.parametrize("format", FORMATS)
+def test_linear_with_a_norm_a_bias_and_mixed_parts(format, tokens):
+    n, k = (1000, 4224) if GPU else (72, 384)
+    projection = Projection((matrix(n, k, format=format), matrix(8, k)), randn(n + 8))
+    x, weight = randn(tokens, k, scale=3), norm(k)
+    assert_close(TRITON.linear(x, projection, norm=weight), TORCH.linear(wide(x), wide(projection), norm=weight))
+
+
+@pytest.mark.parametrize("tokens", [1, 16, 65])
+@pytest.mark.parametrize("format", ["plain", "int4 zeros order"])
+def test_gated_linear_with_a_residual(format, tokens):
+    n, k = (1024, 3072) if GPU else (64, 256)
+    projection, x, residual = Projection((matrix(n, k, format=format),)), randn(tokens, 2 * k), randn(tokens, n)
+    kept = residual.clone()
+    got = TRITON.linear(x, projection, gated=True, residual=residual)
+    assert_close(got, TORCH.linear(wide(x), wide(projection), gated=True, residual=residual))
+    assert torch.equal(residual, kept)
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 20])
+def test_logits_come_out_in_fp32(tokens):
+    projection, x = Projection((matrix(321, 128),)), randn(tokens, 128)
+    out = TRITON.linear(x, projection, out=randn(tokens, 321, dtype=torch.float32))
+    assert_close(out, TORCH.linear(wide(x), wide(projection)), 1e-5)
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1e6])
+def test_packed_codes_keep_their_precision_for_tiny_and_huge_inputs(scale):
+    projection, x = Projection((matrix(64, 256, format="int4"),)), randn(1, 256, scale=scale)
+    assert_close(TRITON.linear(x, projection), TORCH.linear(wide(x), projection))
+
+
+@pytest.mark.parametrize("spec", [HEADLINE_EXPERTS, ExpertSpec(12, 3, 64, 0, renormalize=False)])
+def test_routing_picks_the_same_experts_even_on_ties_and_stays_in_range_on_nan(spec):
+    inputs = randn(9, 2 * spec.shared_width + spec.count + 16)
+    inputs[1], inputs[2], inputs[3], inputs[8] = inputs[1].round(), -inputs[2].abs(), 0, torch.nan
+    shares, (counts, members), _ = route(inputs, spec)
+    ids = torch.full((9 * spec.picks,), -1, device=inputs.device)
+    for expert, count in enumerate(counts.tolist()):
+        ids[members[expert, :count]] = expert
+    wanted_ids, wanted_shares = plain_moe.route(inputs[:8], spec)
+    assert torch.equal(ids.view(9, -1)[:8], wanted_ids)
+    assert_close(shares[:8], wanted_shares, 1e-5)
+    assert len(set(ids[-spec.picks :].tolist()) - {-1}) == spec.picks
+
+
+def check_experts(hidden, spec, tokens, *formats, residual=True):
+    weights, h = experts(hidden, spec, *formats), randn(4 * tokens + 60, hidden)
+    # Rounding may flip a near-tie for the last pick, so only tokens with a clear one are compared.
+    inputs = TORCH.linear(wide(h), wide(weights.inputs), norm=weights.norm)
+    best = inputs[:, 2 * spec.shared_width :][:, : spec.count].topk(spec.picks + 1).values
+    h = h[best[:, -2] - best[:, -1] > 0.03][:tokens]
+    assert len(h) == tokens
+    before = randn(tokens, hidden, scale=0.1) if residual else None
+    got = TRITON.moe(h, weights, spec, residual=before)
+    assert_close(got, TORCH.moe(wide(h), wide(weights), spec, residual=before), 1.5e-2 if GPU else 1e-5)
+    assert torch.equal(got, TRITON.moe(h, weights, spec, residual=before)) if GPU else True
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 70])
+@pytest.mark.parametrize("format", FORMATS)
+def test_experts_in_each_format(format, tokens):
+    check_experts(256, ExpertSpec(5, 3, 128, 128), tokens, format, format)
+
+
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_experts_with_no_shared_one_no_renormalising_and_no_residual(tokens):
+    check_experts(128, ExpertSpec(6, 2, 96, 0, renormalize=False), tokens, "int4 zeros order", residual=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 4, 32, 1000, 8192])
+def test_experts_at_full_size(tokens):
+    check_experts(2048, HEADLINE_EXPERTS, tokens)

@@ -1,0 +1,127 @@
+"""Attention and the delta rule against their twins, on scattered pages and awkward lengths."""
+
+import pytest
+import torch
+
+from qwlab.kernels import TRITON
+from qwlab.ops import TORCH
+from qwlab.ops.attention import split_heads
+from qwlab.spec import DeltaSpec
+
+from . import cases
+from .cases import GPU, assert_close, attention_spec, make_batch, randn, wide
+
+ATTENTION = {
+    "gated": cases.HEADLINE_ATTENTION if GPU else attention_spec(4, 2, 64, 16),
+    "odd group": attention_spec(9, 3, 64, 64, qk_norm=False, gated=False),
+    "adjacent pairs": attention_spec(4, 1, 128, 64, adjacent=True, qk_norm=False, gated=False),
+}
+DELTA = [cases.HEADLINE_DELTA if GPU else DeltaSpec(2, 4, 32, 32), DeltaSpec(1, 3, 32, 64)]
+
+
+def qkv_for(batch, spec):
+    return randn(len(batch.tokens), (spec.heads * (1 + spec.gated) + 2 * spec.kv_heads) * spec.head_dim, scale=2)
+
+
+@pytest.mark.parametrize("name", ATTENTION)
+def test_rotating_and_storing(name):
+    spec, rows = ATTENTION[name], [(16, 1), (-1, 1), (14, 3)]
+    batch = make_batch(rows, rope=spec.rope, padded=1)
+    qkv, weights, pages = qkv_for(batch, spec), cases.attention_weights(spec), cases.filled_pages(rows, batch, spec)
+    wanted_pages, live = wide(pages), batch.positions >= 0
+    wanted = TORCH.rotate_and_store(wide(qkv), weights, spec, wanted_pages, batch)
+    assert_close(TRITON.rotate_and_store(qkv, weights, spec, pages, batch)[live], wanted[live])
+    for got, twin in zip(pages, wanted_pages, strict=True):
+        assert_close(got.flatten(0, 1), twin.flatten(0, 1))
+
+
+def check_attention(spec, rows, page_size=16):
+    batch = make_batch(rows, page_size=page_size, padded=2 * (rows[-1][1] > 1))
+    q, gate, _, _ = split_heads(qkv_for(batch, spec), spec)
+    pages, live = cases.filled_pages(rows, batch, spec, page_size), batch.positions >= 0
+    got = TRITON.attend(q.contiguous(), gate, pages, batch)
+    assert_close(got[live], TORCH.attend(wide(q), wide(gate), wide(pages), batch)[live])
+
+
+@pytest.mark.parametrize("name", ATTENTION)
+def test_attention_on_a_mixed_batch(name):
+    check_attention(ATTENTION[name], [(0, 1), (-1, 1), (16, 1), (199, 1), (0, 65), (131, 17), (63, 2)])
+
+
+@pytest.mark.parametrize("page_size", [1, 256])
+def test_attention_with_other_page_sizes(page_size):
+    check_attention(ATTENTION["gated"], [(300, 1), (250, 15)], page_size)
+
+
+@pytest.mark.parametrize("length", [1, 64, 333])
+def test_decoding_attention_split_over_the_context(length):
+    check_attention(ATTENTION["adjacent pairs"], [(length - 1, 1)])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "rows", [[(199_999, 1)], [(200_000, 1), *[(500, 1)] * 40], [(199_990, 20)], [(7, 1), (195_701, 4_299)], [(0, 8192)]]
+)
+def test_attention_at_200_000_tokens(rows):
+    check_attention(cases.HEADLINE_ATTENTION, rows)
+
+
+def advance(ops, x, weights, spec, slots, batch):
+    out = x.new_zeros(len(x), spec.value_heads * spec.value_dim)
+    if batch.singles:
+        ops.delta_step(x, weights, spec, slots, batch, out)
+    if len(batch.spans):
+        ops.delta_scan(x, weights, spec, slots, batch, out)
+    return out
+
+
+@pytest.mark.parametrize("spec", DELTA, ids=["even", "odd"])
+@pytest.mark.parametrize("log_rate", [-4.0, 3.0], ids=["slow decay", "fast decay"])
+def test_delta_rule_on_a_mixed_batch_with_snapshots(spec, log_rate):
+    rows = [(0, 1), (-1, 1), (2, 1), (77, 1), (0, 65), (15, 130), (1, 2), (31, 1)]
+    snapshots = {5: ((16, 9), (96, 10)), 7: ((32, 11),)}
+    batch, weights = make_batch(rows, snapshots=snapshots, padded=3), cases.delta_weights(spec, log_rate)
+    x, slots = cases.delta_inputs(len(batch.tokens), spec), cases.delta_slots(13, spec)
+    for pool in slots:
+        pool[[1, 5, 9, 10, 11]] = torch.nan  # new sequences and snapshots inherit whatever was there
+    before, wanted_slots, live = wide(slots), wide(slots), batch.positions >= 0
+    wanted = advance(TORCH, wide(x), wide(weights), spec, wanted_slots, batch)
+    tolerance = cases.TOLERANCE if GPU or log_rate < 0 else 1e-4  # fp32 sums of decays in the thousands
+    assert_close(advance(TRITON, x, weights, spec, slots, batch)[live], wanted[live], tolerance)
+    assert_close(slots.states, wanted_slots.states, tolerance)
+    for slot, length in {1: 1, 3: 3, 4: 78, 5: 65, 6: 145, 7: 3, 8: 32, 9: 16, 10: 96, 11: 32}.items():
+        lines = [position % 4 for position in range(max(length - 3, 0), length)]
+        assert torch.equal(slots.rings[slot, lines].float(), wanted_slots.rings[slot, lines])
+    for pool, old in zip(slots, before, strict=True):
+        assert torch.equal(pool[[0, 2, 12]].float(), old[[0, 2, 12]])
+
+
+def test_the_chunked_twin_equals_the_twin_that_takes_one_token_at_a_time():
+    spec = DELTA[1]
+    weights, x = wide(cases.delta_weights(spec)), wide(cases.delta_inputs(130, spec))
+    slots, stepped = (wide(cases.delta_slots(2, spec)) for _ in range(2))
+    steps = [advance(TORCH, x[at : at + 1], weights, spec, stepped, make_batch([(at, 1)])) for at in range(130)]
+    assert_close(advance(TORCH, x, weights, spec, slots, make_batch([(0, 130)])), torch.cat(steps), 1e-5)
+    assert_close(slots.states[1], stepped.states[1], 1e-5)
+
+
+def test_the_chunked_rule_is_stable_when_every_key_is_the_same():
+    spec = DELTA[0]
+    weights, x = cases.delta_weights(spec, -9.0), cases.delta_inputs(128, spec)
+    keys = 2 * spec.key_heads * spec.key_dim
+    x[:, :keys], x[:, -2 * spec.value_heads : -spec.value_heads] = x[0, :keys].clone(), 4.0
+    slots, batch = cases.delta_slots(2, spec), make_batch([(0, 128)])
+    wanted = advance(TORCH, wide(x), wide(weights), spec, wide(slots), batch)
+    assert_close(advance(TRITON, x, weights, spec, slots, batch), wanted, 3e-2 if GPU else 1e-4)
+
+
+@pytest.mark.gpu
+def test_delta_rule_at_200_000_tokens():
+    spec = cases.HEADLINE_DELTA
+    weights, slots = cases.delta_weights(spec, -7.0), cases.delta_slots(2, spec)
+    wanted_slots = wide(slots)
+    for at, n in [*((at, 8000) for at in range(0, 200_000, 8000)), (200_000, 1)]:
+        x, batch = cases.delta_inputs(n, spec), make_batch([(at, n)])
+        wanted = advance(TORCH, wide(x), wide(weights), spec, wanted_slots, batch)
+        assert_close(advance(TRITON, x, weights, spec, slots, batch), wanted)
+    assert_close(slots.states[1], wanted_slots.states[1])
