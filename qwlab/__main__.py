@@ -1,0 +1,7 @@
+"""`python -m qwlab`."""
+
+import sys
+
+from qwlab.cli import main
+
+sys.exit(main())

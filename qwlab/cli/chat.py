@@ -1,0 +1,108 @@
+"""`qwlab chat`: one answer, or a conversation. Answers go to standard output, thinking to standard error."""
+
+import sys
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from collections.abc import Iterable
+from typing import Any
+
+from qwlab.cli.flags import add_options, read_options
+from qwlab.cli.keyboard import line_reader
+from qwlab.cli.prompts import STDIN, read_prompt, stdin_is_terminal
+from qwlab.cli.terminal import describe_engine, describe_reply, note, say, write
+from qwlab.config import Config
+from qwlab.engine.engine import InferenceEngine
+from qwlab.engine.replies import Completion, Piece
+from qwlab.errors import QwlabError, RequestError
+
+HELP = "Ctrl-C stops a reply. /undo forgets the last turn, /clear all of them, and /exit or Ctrl-D leaves."
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.usage = "%(prog)s [MESSAGE] [options]"
+    parser.add_argument("message", nargs="?", metavar="MESSAGE", help="answer this and exit")
+    parser.add_argument(
+        "--file", action="append", default=[], help="text to put before the first message; - is standard input"
+    )
+    parser.add_argument("--system", metavar="TEXT", help="a system message")
+    parser.add_argument("--thinking", action=BooleanOptionalAction, help="for models that can think before answering")
+    add_options(parser)
+
+
+def run(config: Config, args: Namespace) -> int:
+    interactive = args.message is None and stdin_is_terminal()
+    files = args.file + [STDIN] * (args.message == STDIN or not (interactive or args.file or args.message is not None))
+    if args.message is not None and not args.message.strip():
+        raise RequestError("The message is empty.")
+    parts = [read_prompt(name) for name in files] + [args.message] * (args.message not in (None, STDIN))
+    with InferenceEngine(config) as engine:
+        conversation = Conversation(engine, args.system, parts, read_options(args) | {"thinking": args.thinking})
+        if interactive:
+            note(f"{describe_engine(engine)}\n{HELP}", dim=True)
+            conversation.converse()
+        else:
+            if conversation.answer().finish_reason == "abort":
+                raise KeyboardInterrupt
+            note(describe_engine(engine), dim=True)
+    return 0
+
+
+class Conversation:
+    def __init__(
+        self, engine: InferenceEngine, system: str | None, opening: list[str], options: dict[str, Any]
+    ) -> None:
+        self.engine, self.opening, self.options = engine, opening, options
+        self.system = [{"role": "system", "content": system}] if system else []
+        self.turns: list[list[dict[str, Any]]] = []
+
+    def converse(self) -> None:
+        read_line = line_reader()
+        while True:
+            try:
+                line = read_line("> ")
+                if (command := line.strip()) in ("/exit", "/quit"):
+                    return
+                if command in ("/undo", "/clear"):
+                    del self.turns[-1 if command == "/undo" else 0 :]
+                    note(f"Turns remembered: {len(self.turns)}.", dim=True)
+                elif command.startswith("/") and command[1:].isalpha():
+                    note(HELP)
+                elif command:
+                    self.answer(line)
+            except KeyboardInterrupt:
+                continue
+            except EOFError:
+                return
+            except QwlabError as error:
+                note(f"qwlab: {error}")
+
+    def answer(self, *message: str) -> Completion:
+        """Show the reply as it comes. One that was stopped is remembered as far as it got."""
+        user = {"role": "user", "content": "\n\n".join([*(() if self.turns else self.opening), *message])}
+        messages = [*self.system, *(each for turn in self.turns for each in turn), user]
+        with self.engine.stream(messages, session_id="chat", **self.options) as stream:
+            show(stream)
+            reply = stream.completion
+        self.turns.append([user, {"role": "assistant", "content": reply.text}])
+        note(describe_reply(reply), dim=True)
+        return reply
+
+
+def show(pieces: Iterable[Piece]) -> None:
+    """Until the pieces end or Ctrl-C is pressed."""
+    thinking = answered = False
+    try:
+        for piece in pieces:
+            if piece.reasoning:
+                write(sys.stderr, "Thinking: " * (not thinking) + piece.reasoning, dim=True)
+                thinking = True
+            if piece.text:
+                write(sys.stderr, "\n\n" * thinking)
+                write(sys.stdout, piece.text)
+                thinking, answered = False, True
+    except KeyboardInterrupt:
+        pass
+    finally:
+        if thinking:
+            note("")
+        if answered:
+            say("")

@@ -1,0 +1,169 @@
+"""Does a checkpoint give sense, and does the fast path give the plain torch path's answers?
+
+A misread file misleads both paths alike, and shows in the perplexity. A wrong kernel shows in the comparison.
+"""
+
+import math
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.resources import files
+from typing import Any
+
+import numpy as np
+
+from qwlab.engine.engine import InferenceEngine
+from qwlab.engine.options import whole
+from qwlab.errors import BudgetError, EngineError
+from qwlab.lab.layer_check import PHASES, Layers, Recording
+from qwlab.lab.synthetic import MARKER
+from qwlab.report import Report
+
+__all__ = ["Check", "run_check"]
+
+MAX_PERPLEXITY = 40.0
+MAX_KL = {"float32": 1e-5, "float16": 0.02, "bfloat16": 0.02}
+MAX_LAYER_ERROR = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.05}
+
+MIN_TOKENS, RANDOM_TOKENS, REPLY_TOKENS = 16, 512, 128
+# The estimate of KL needs tokens drawn from the model's own distribution, whatever its generation_config.json says.
+_PLAIN_SAMPLING: dict[str, Any] = {
+    "temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1, "presence_penalty": 0,
+    "frequency_penalty": 0, "seed": 0, "ignore_eos": True, "logprobs": 0,
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Figure:
+    name: str
+    value: float
+    limit: float | None  # None: shown but not judged
+    where: str = ""
+
+    @property
+    def passed(self) -> bool:
+        return self.limit is None or self.value <= self.limit
+
+
+@dataclass(frozen=True, repr=False)
+class Check(Report):
+    notes: tuple[str, ...]  # what was run, and what could not be judged
+    figures: tuple[Figure, ...]
+    layers: Layers
+    problems: tuple[str, ...]
+
+    @property
+    def passed(self) -> bool:
+        return not self.problems
+
+    def headline(self) -> str:
+        return "\n".join([*self.notes, *([f"FAILED: {problem}" for problem in self.problems] or ["PASSED."])])
+
+    def records(self) -> list[dict[str, Any]]:
+        return [{**vars(figure), "passed": figure.passed} for figure in self.figures]
+
+    def shown(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "figure": f"{figure.name} {figure.where}",
+                "value": f"{figure.value:.3g}",
+                "limit": "none" if figure.limit is None else f"{figure.limit:g}",
+                "verdict": "not judged" if figure.limit is None else "ok" if figure.passed else "FAILED",
+            }
+            for figure in self.figures
+        ]
+
+
+def run_check(
+    engine: InferenceEngine, *, tokens: int | None = None, progress: Callable[[str], None] = lambda stage: None
+) -> Check:
+    """Check a ready engine that nothing else is using, on the bundled text or its first `tokens` tokens."""
+    text, judged, notes = _choose_text(engine, tokens)
+    dtype, recording = str(engine.status().dtype), Recording(engine)
+
+    progress("Running the fast path")
+    sequence, prefill, decode = text, None, None
+    try:
+        reply = engine.complete(text, max_new_tokens=min(REPLY_TOKENS, len(text) // 3), **_PLAIN_SAMPLING)
+        sequence, decode = text + reply.tokens, np.array(reply.logprobs)
+        prefill = engine.score(sequence)
+    except EngineError:  # logits that are not finite; the layers below say where that starts
+        pass
+
+    progress("Running the plain torch path")
+    try:
+        with recording.record(len(sequence)):
+            plain = engine.score(sequence)
+    except EngineError:
+        where = recording.first_not_finite() or "the head"
+        advice = "Use DTYPE=bfloat16" if dtype == "float16" else "The weights are damaged or misread"
+        return Check(notes, (), Layers(), (f"Even plain torch gives NaN or infinity, first in {where}. {advice}.",))
+
+    progress("Comparing the layers")
+    layers, known, limit = recording.compare(sequence), len(text) - 1, MAX_LAYER_ERROR[dtype]
+    ceiling = MAX_PERPLEXITY if judged else None
+    sense = Figure("perplexity, plain torch", _perplexity(plain[:known]), ceiling)
+    fast = [
+        Figure("perplexity, fast path", math.nan if prefill is None else _perplexity(prefill[:known]), ceiling),
+        Figure("KL from plain torch, prefill", _divergence(prefill, plain), MAX_KL[dtype]),
+        Figure("KL from plain torch, decode", _divergence(decode, plain[known:]), MAX_KL[dtype]),
+    ]
+    worst = []
+    for phase in (phase for phase in PHASES if phase in layers.layers[0].errors):
+        error, name = max((layer.errors[phase], layer.name) for layer in layers.layers)
+        worst.append(Figure(f"worst layer error, {phase}", error, limit, f"({name})"))
+
+    problems = []
+    if not sense.passed:
+        problems.append(
+            f"A perplexity of {sense.value:.3g} on simple English is nonsense. Plain torch gives it too, so suspect "
+            "the files or how they are read: zero points, norm offsets, RoPE settings, or the tokenizer."
+        )
+    if first := next((layer for layer in layers.layers if max(layer.errors.values()) > limit), None):
+        phases = " and ".join(phase for phase, error in first.errors.items() if error > limit)
+        problems.append(f"The first layer that differs from plain torch is {first}, in {phases}.")
+    elif not all(figure.passed for figure in fast[0 if sense.passed else 1 :]):
+        problems.append(
+            "The fast path's answers differ from plain torch's, yet no single layer does. Suspect the head, the "
+            "sampler, the CUDA graphs, or rounding that grows through the layers."
+        )
+    return Check(notes, (sense, *fast, *worst), layers, tuple(problems))
+
+
+def _choose_text(engine: InferenceEngine, most: int | None) -> tuple[list[int], bool, tuple[str, ...]]:
+    """The ids, whether their perplexity means anything, and notes for the reader."""
+    status, vocabulary = engine.status(), engine.model.spec.vocab_size
+    if engine.tokenizer.available:
+        ids = engine.tokenizer.encode(files(__package__).joinpath("check_text.txt").read_text("utf-8").strip())
+    else:
+        ids = random.Random(0).choices(range(vocabulary), k=RANDOM_TOKENS)
+    room = status.max_sequence_length * 3 // 4 - 1
+    if room < MIN_TOKENS:
+        raise BudgetError(
+            f"The check needs longer sequences than {status.max_sequence_length}. Raise MAX_SEQUENCE_LENGTH."
+        )
+    text = ids[: min(room, len(ids) if most is None else whole("tokens", most, MIN_TOKENS))]
+
+    notes = [f"{status.model} on {status.device} in {status.dtype}, {status.kernels} ops, {len(text):,} tokens."]
+    if status.kernels == "torch":
+        notes.append("No Triton kernel runs here, so the fast path is plain torch too: only its cache is compared.")
+    reasons = {
+        f"the weights are random ({MARKER})": bool(engine.folder and (engine.folder / MARKER).exists()),
+        "there is no tokenizer, so the text is random ids": not engine.tokenizer.available,
+        "the text was cut short": len(text) < len(ids),
+    }
+    if unjudged := [reason for reason, holds in reasons.items() if holds]:
+        notes.append(f"Whether the model gives sense is not judged: {'; '.join(unjudged)}.")
+    return text, not unjudged, tuple(notes)
+
+
+def _perplexity(logprobs: np.ndarray) -> float:
+    return math.exp(min(-float(logprobs.mean()), 700))
+
+
+def _divergence(fast: np.ndarray | None, plain: np.ndarray) -> float:
+    """KL in nats a token, estimated from the tokens seen as the mean of r - 1 - log r, where r = plain / fast."""
+    if fast is None:
+        return math.nan
+    gaps = (plain.astype(np.float64) - fast).clip(max=700)
+    return float((np.expm1(gaps) - gaps).mean())
