@@ -1,0 +1,64 @@
+"""`qwlab serve`: the OpenAI-compatible server, until a signal ends it."""
+
+import argparse
+import os
+import signal
+import sys
+from contextlib import closing
+
+from qwlab.config import Config
+from qwlab.engine.engine import InferenceEngine
+from qwlab.errors import ConfigError
+
+KEY_VARIABLE = "QWLAB_API_KEY"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", help="the address to listen on (default: this machine only)")
+    add("--port", type=int, default=8000, help="0 picks a free one (default: 8000)")
+    add("--api-key", metavar="KEY", help=f"require this bearer token (default: ${KEY_VARIABLE})")
+    add("--mcp-config", metavar="FILE", help="an mcp.json, whose tools the server runs for the model")
+    add("--served-model-name", metavar="NAME", help="the model's name in requests (default: its path or hub id)")
+    add("--allow-host", action="append", default=[], metavar="NAME", help="another name that clients may use for us")
+    add("--allow-origin", action="append", default=[], metavar="ORIGIN", help="let this site's pages use the server")
+    add("--max-queue", type=int, default=1024, metavar="N", help="sequences running or waiting (default: 1024)")
+    add("--drain-seconds", type=float, default=30.0, metavar="S", help="time to finish after a signal (default: 30)")
+
+
+def run(config: Config, args: argparse.Namespace) -> int:
+    from qwlab.server.server import Server
+
+    if not args.drain_seconds >= 0:
+        raise ConfigError(f"--drain-seconds must be 0 or more; got {args.drain_seconds}.")
+    with closing(InferenceEngine(config)) as engine:
+        server = Server(
+            engine,
+            args.host,
+            args.port,
+            api_key=(os.environ.get(KEY_VARIABLE) or None) if args.api_key is None else args.api_key,
+            mcp_config=args.mcp_config,
+            model_name=args.served_model_name,
+            allow_hosts=args.allow_host,
+            allow_origins=args.allow_origin,
+            max_queue=args.max_queue,
+        )
+        signals = 0
+
+        def stop(*_: object) -> None:
+            nonlocal signals
+            signals += 1
+            server.close(args.drain_seconds if signals == 1 else 0, wait=False)
+            if signals == 1:
+                print("Finishing the open requests. Signal again to stop at once.", file=sys.stderr, flush=True)
+
+        before = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            tools = f", with {len(server.tools)} MCP tools" if args.mcp_config else ""
+            print(f"Serving {server.model} at {server.base_url}{tools}", file=sys.stderr, flush=True)
+            server.wait()
+        finally:
+            server.close(0)
+            for number, handler in before.items():
+                signal.signal(number, handler)
+    return 0 if signals else 1

@@ -1,0 +1,1 @@
+"""The OpenAI-compatible HTTP server, and the MCP client that it shares with `qwlab chat`."""

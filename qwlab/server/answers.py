@@ -1,0 +1,185 @@
+"""Updates as OpenAI's JSON. A whole answer is the same updates joined, so it cannot differ from the streamed one."""
+
+import codecs
+import itertools
+import json
+import math
+import time
+import uuid
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from qwlab.server.driver import Update
+from qwlab.server.protocol import Query
+from qwlab.text.tokenizer import Tokenizer
+
+LEAST_LOGPROB = -9999.0  # JSON has no infinity
+
+# ASCII only, because some clients split a stream at U+2028 or U+0085 as if it were a line break.
+to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+
+_LISTS = ("tokens", "logprobs", "top_logprobs", "prompt_logprobs", "prompt_top_logprobs", "tool_calls", "mcp_calls")
+
+
+class Answer:
+    """The answer to one query: call either `whole`, or `events` for each batch of updates and then `last_events`."""
+
+    id_prefix, whole_object, chunk_object = "", "", ""
+
+    def __init__(self, query: Query, model: str, tokenizer: Tokenizer, prompts: Sequence[list[int]]) -> None:
+        self.query, self._tokenizer, self._prompts = query, tokenizer, prompts
+        self._head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
+        opening = {**self._head, "object": self.chunk_object, **({"usage": None} if query.include_usage else {})}
+        self._opening = f'data: {to_json(opening)[:-1]},"choices":['
+        self._begun: set[int] = set()
+        self._spellings: dict[int, tuple[str, bytes]] = {}
+        self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
+
+    def events(self, updates: list[Update]) -> bytes:
+        return "".join([f"{self._opening}{to_json(self._choice(update))}]}}\n\n" for update in updates]).encode()
+
+    def last_events(self) -> bytes:
+        usage = {**self._head, "object": self.chunk_object, "choices": [], "usage": self._usage()}
+        return (f"data: {to_json(usage)}\n\n" * self.query.include_usage + "data: [DONE]\n\n").encode()
+
+    def whole(self, updates: list[Update]) -> bytes:
+        parts: list[list[Update]] = [[] for _ in range(self.query.choices)]
+        for update in updates:
+            parts[update.index].append(update)
+        choices = [self._choice(_joined(each)) for each in parts]
+        return to_json({**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage()}).encode()
+
+    def _fields(self, update: Update, first: bool) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _choice(self, update: Update) -> dict[str, Any]:
+        choice = {"index": update.index, **self._fields(update, update.index not in self._begun)}
+        choice["finish_reason"] = update.finish_reason
+        self._begun.add(update.index)
+        if self.query.token_ids:
+            choice["token_ids"] = update.tokens
+        if usage := update.usage:
+            self._completion_tokens += usage.completion
+            if update.index % self.query.n == 0:
+                self._prompt_tokens += usage.prompt
+                self._cached_tokens += usage.cached
+        return choice
+
+    def _usage(self) -> dict[str, Any]:
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": self._prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
+        }
+
+    def _spell(self, token: int) -> tuple[str, bytes]:
+        """A name that no other token has, and the token's bytes."""
+        if token not in self._spellings:
+            name, data = f"token_id:{token}", b""
+            if self._tokenizer.available and self._tokenizer.has_text(token):
+                data = self._tokenizer.token_bytes(token)
+                try:
+                    name = data.decode()
+                except UnicodeDecodeError:
+                    name = "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+            self._spellings[token] = name, data
+        return self._spellings[token]
+
+
+class ChatAnswer(Answer):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._calls: Counter[int] = Counter()
+
+    def _fields(self, update: Update, first: bool) -> dict[str, Any]:
+        stream = self.query.stream
+        message: dict[str, Any] = {"role": "assistant", "content": ""} if first else {}
+        if update.text:
+            message["content"] = update.text
+        if update.reasoning:
+            message["reasoning_content"] = message["reasoning"] = update.reasoning  # clients know one or the other
+        if update.tool_calls and (calls := self._new_calls(update)):
+            message["tool_calls"] = calls
+            if not stream:
+                message["content"] = update.text or None
+        if update.mcp_calls:
+            message["mcp_calls"] = update.mcp_calls
+        logprobs = {"content": self._logprobs(update)} if "logprobs" in self.query.options else None
+        return {"delta" if stream else "message": message, "logprobs": logprobs}
+
+    def _new_calls(self, update: Update) -> list[dict[str, Any]]:
+        sent = self._calls[update.index]
+        calls = update.tool_calls if self.query.parallel_calls else update.tool_calls[: 1 - sent]
+        self._calls[update.index] += len(calls)
+        return [{"index": index, **call} for index, call in enumerate(calls, sent)] if self.query.stream else calls
+
+    def _logprobs(self, update: Update) -> list[dict[str, Any]]:
+        def entry(token: int, value: float) -> dict[str, Any]:
+            name, data = self._spell(token)
+            return {"token": name, "logprob": _finite(value), "bytes": list(data)}
+
+        return [
+            {**entry(token, value), "top_logprobs": [entry(*pair) for pair in top.items()]}
+            for token, value, top in zip(update.tokens, update.logprobs, _padded(update.top_logprobs), strict=False)
+        ]
+
+
+class TextAnswer(Answer):
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._offsets: Counter[int] = Counter()
+        self._decoders: defaultdict[int, codecs.IncrementalDecoder] = defaultdict(
+            lambda: codecs.getincrementaldecoder("utf-8")(errors="replace")
+        )
+
+    def _fields(self, update: Update, first: bool) -> dict[str, Any]:
+        text, echoed = update.text, first and self.query.echo
+        given, ids = self.query.prompts[update.index // self.query.n], self._prompts[update.index]
+        if echoed and self._tokenizer.available:
+            text = (given if isinstance(given, str) else self._tokenizer.decode(ids)) + text
+        if "logprobs" not in self.query.options:
+            return {"text": text, "logprobs": None}
+        table: dict[str, list[Any]] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        if echoed:
+            # A string is echoed as it was given, without the BOS that the tokenizer may have added.
+            shown = not isinstance(given, str) or given.startswith(self._spell(ids[0])[0].strip())
+            self._add(table, update.index, ids[0], None, {}, shown or self._tokenizer.has_text(ids[0], True))
+            for row in zip(ids[1:], update.prompt_logprobs, _padded(update.prompt_top_logprobs), strict=False):
+                self._add(table, update.index, *row, True)
+        for row in zip(update.tokens, update.logprobs, _padded(update.top_logprobs), strict=False):
+            self._add(table, update.index, *row, self._tokenizer.available and self._tokenizer.has_text(row[0], True))
+        return {"text": text, "logprobs": table}
+
+    def _add(
+        self, table: dict[str, list[Any]], index: int, token: int, value: Any, top: dict[int, float], shown: bool
+    ) -> None:
+        name, data = self._spell(token)
+        likeliest = None
+        if value is not None:
+            value = _finite(value)
+            likeliest = {self._spell(other)[0]: _finite(amount) for other, amount in top.items()} | {name: value}
+        for column, item in zip(table.values(), (name, value, likeliest, self._offsets[index]), strict=True):
+            column.append(item)
+        if shown:
+            self._offsets[index] += len(self._decoders[index].decode(data))
+
+
+def _joined(updates: list[Update]) -> Update:
+    last = updates[-1]
+    text, reasoning = "".join(each.text for each in updates), "".join(each.reasoning for each in updates)
+    lists = {name: [item for each in updates for item in getattr(each, name)] for name in _LISTS}
+    return Update(last.index, text, reasoning, finish_reason=last.finish_reason, usage=last.usage, **lists)
+
+
+def _padded(tops: list[dict[int, float]]) -> "itertools.chain[dict[int, float]]":
+    return itertools.chain(tops, itertools.repeat({}))
+
+
+def _finite(value: float) -> float:
+    return value if math.isfinite(value) else LEAST_LOGPROB
