@@ -1,6 +1,6 @@
 """The operations of `qwlab.ops`, with the same signatures, in Triton. None reads the device, so all can be captured."""
 
-from qwlab.kernels import attention, delta, delta_scan, linear, moe, norm, rope, sample
+from qwlab.kernels import attention, delta, delta_scan, launch, linear, moe, norm, rope, sample
 from qwlab.ops import Ops
 
 TRITON = Ops(
@@ -14,4 +14,5 @@ TRITON = Ops(
     delta_scan.delta_scan,
     moe.moe,
     sample.sample,
+    launch.compiling,
 )

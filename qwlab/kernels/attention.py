@@ -159,9 +159,13 @@ def attend(q: Tensor, gate: Tensor | None, pages: Pages, batch: Batch) -> Tensor
             GATE_STRIDE=gate_stride, HEADS=heads, DIM=dim, BLOCK=tile["BLOCK"], SPLITS=most, BLOCK_D=block_d,
         )  # fmt: skip
     if len(batch.chunks):
-        tile = tiles.prefill_attention(card, heads // kv_heads, dim)
+        kernel, tile = _prefill, tiles.prefill_attention(card, heads // kv_heads, dim)
+        if special := tiles.hopper_attention(card, heads // kv_heads, dim, page_size):
+            from qwlab.kernels.hopper.attention import prefill
+
+            kernel, tile = prefill, special
         launch(
-            _prefill, (heads // tile["PACK"], len(batch.chunks)), q, gate, *pages, out, batch.chunks, *rows,
+            kernel, (heads // tile["PACK"], len(batch.chunks)), q, gate, *pages, out, batch.chunks, *rows,
             GATE_STRIDE=gate_stride, CHUNK=CHUNK, **shape, **tile,
         )  # fmt: skip
     return out.flatten(1)

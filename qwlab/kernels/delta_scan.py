@@ -22,9 +22,8 @@ from qwlab.step import CHUNK
 @triton.jit
 def _history(x, ring, token, row_first, position, channels, live, STRIDE: tl.constexpr, CHANNELS: tl.constexpr):
     """The convolution's input for tokens of a row, or, before the row's first, what the ring kept."""
-    here = tl.load(x + token.to(tl.int64) * STRIDE + channels, live & (token >= row_first), 0.0)
-    kept = tl.load(ring + (position & 3) * CHANNELS + channels, live & (token < row_first) & (position >= 0), 0.0)
-    return here + kept
+    line = tl.where(token >= row_first, x + token.to(tl.int64) * STRIDE, ring + (position & 3) * CHANNELS)
+    return tl.load(line + channels, live & (position >= 0), 0.0)
 
 
 @triton.jit
@@ -44,12 +43,9 @@ def _convolve(x, conv, rings, mixed, chunks, positions, slots, STRIDE: tl.conste
         live = inside & (offset < count)
         y = tl.zeros((BLOCK, DK), tl.float32)
         for tap in tl.static_range(4):
-            then = offset - 3 + tap
-            if first + start - row_first >= 3:
-                u = tl.load(x + (first + then).to(tl.int64) * STRIDE + channels, live, 0.0)
-            else:
-                u = _history(x, ring, first + then, row_first, position + then, channels, live, STRIDE, CHANNELS)
-            y += u.to(tl.float32) * tl.load(conv + tap * CHANNELS + channels, inside, 0.0).to(tl.float32)
+            u = _history(x, ring, first + offset - 3 + tap, row_first, position + offset - 3 + tap, channels, live,
+                         STRIDE, CHANNELS)  # fmt: skip
+            y += u.to(tl.float32) * tl.load(conv + tap * CHANNELS + channels, live, 0.0).to(tl.float32)
         y = silu(y)
         if part < 2 * KEY_HEADS:
             y = unit(y) * tl.where(part < KEY_HEADS, DK**-0.5, 1.0)

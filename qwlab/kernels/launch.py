@@ -4,6 +4,11 @@ Every program of every kernel calls `wait` once, and writes nothing before it. B
 and whatever was finished two kernels ago, which is how its loads overlap the previous kernel's work.
 """
 
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -11,6 +16,8 @@ import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+_compiling = ContextVar("compiling", default=False)
 
 
 class Card(NamedTuple):
@@ -34,7 +41,18 @@ def card_of(tensor: torch.Tensor) -> Card:
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     """Run a kernel whose first argument is a tensor and which has a constexpr `PDL`."""
     dependent = card_of(args[0]).capability >= 90
-    kernel.run(*args, grid=grid, warmup=False, PDL=dependent, launch_pdl=dependent, **options)
+    kernel.run(*args, grid=grid, warmup=_compiling.get(), PDL=dependent, launch_pdl=dependent, **options)
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    """Inside, a launch only starts to compile its kernel, on another core. Leaving waits for them all."""
+    token = _compiling.set(True)
+    try:
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool, triton.AsyncCompileMode(pool):
+            yield
+    finally:
+        _compiling.reset(token)
 
 
 def ceil_div(a: int, b: int) -> int:

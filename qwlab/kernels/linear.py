@@ -23,14 +23,14 @@ def _matvec(x, weights, scales, zeros, order, norm, bias, residual, out, eps, N:
     expert = tl.zeros((), tl.int32)
     for block in tl.static_range(tl.constexpr((K + BLOCK_K - 1) // BLOCK_K)):
         k = run_starts(block * BLOCK_K, BLOCK_K, BITS)
-        tile = fetch(weights, scales, zeros, expert, rows[:, None, None], k, k < K, N, K, BITS, GROUP)
+        tile = fetch(weights, scales, zeros, expert, rows, k, k < K, N, K, BITS, GROUP)
         if block == 0:
             wait(PDL)
             if residual is not None:
                 before = tl.load(residual + rows, rows < N)
-            runs, squares = multiply(tile, x, norm, order, expert, k, k < K, K, BITS, GATED)
+            runs, squares = multiply(tile, x, norm, order, expert, k, k < K, K, BITS, GROUP, GATED)
         else:
-            more, square = multiply(tile, x, norm, order, expert, k, k < K, K, BITS, GATED)
+            more, square = multiply(tile, x, norm, order, expert, k, k < K, K, BITS, GROUP, GATED)
             runs, squares = runs + more, squares + square
     y = row_sums(runs)
     if norm is not None:

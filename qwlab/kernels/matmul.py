@@ -4,6 +4,7 @@ Weights are the left operand, so that codes expanded in registers feed the units
 as 16 tokens.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -11,71 +12,30 @@ from torch import Tensor
 from qwlab.kernels import tiles
 from qwlab.kernels.launch import card_of, ceil_div, launch, power_of_two, silu, wait
 from qwlab.kernels.matvec import layout, pointers
+from qwlab.kernels.packed import expand
+from qwlab.kernels.route import find_tile
 from qwlab.ops.quant import Matrix
 
 
 @triton.jit
-def _plane(words, scale, zero, SHIFT: tl.constexpr, BITS: tl.constexpr, FAST: tl.constexpr):
-    if FAST:
-        # A nibble ORed into 0x4300 is the bf16 128 + code, so two weights take a shift, a logic op and two fmas.
-        return tl.inline_asm_elementwise(
-            """{ .reg .b32 t, one, nought;
-                 mov.b32 one, 0x3F803F80; mov.b32 nought, 0x80008000;
-                 shr.b32 t, $1, $4;
-                 lop3.b32 t, t, 0x000F000F, 0x43004300, 0xEA;
-                 fma.rn.bf16x2 t, t, one, $3;
-                 fma.rn.bf16x2 $0, t, $2, nought; }""",
-            "=r,r,r,r,r,r",
-            [words, scale.to(tl.bfloat16), (-128.0 - zero).to(tl.bfloat16), tl.full(words.shape, SHIFT, tl.int32)],
-            tl.bfloat16,
-            is_pure=True,
-            pack=2,
-        )
-    else:
-        return (((words >> SHIFT) & ((1 << BITS) - 1)).to(tl.float32) - zero) * scale.to(tl.float32)
-
-
-@triton.jit
-def _expand(words, scale, zero, BITS: tl.constexpr, FAST: tl.constexpr):
-    """Words [rows, group * BITS / 16] to weights [rows, group]."""
-    ROWS: tl.constexpr = words.shape[0]
-    RUNS: tl.constexpr = words.shape[1] // 8
-    if BITS == 8:
-        planes = tl.join(_plane(words, scale, zero, 0, 8, False), _plane(words, scale, zero, 8, 8, False))
-    else:
-        even = tl.join(_plane(words, scale, zero, 0, 4, FAST), _plane(words, scale, zero, 8, 4, FAST))
-        odd = tl.join(_plane(words, scale, zero, 4, 4, FAST), _plane(words, scale, zero, 12, 4, FAST))
-        planes = tl.join(even, odd)
-    return planes.reshape(ROWS, RUNS, 8, 16 // BITS).permute(0, 1, 3, 2).reshape(ROWS, RUNS * 128 // BITS)
-
-
-@triton.jit
-def _group(scales, zeros, expert, rows, step, N: tl.constexpr, STEPS: tl.constexpr, BITS: tl.constexpr):
-    """The scales and zeros of one step along K, as [rows, 1]."""
+def _load(weights, scales, zeros, expert, rows, step, N: tl.constexpr, K: tl.constexpr, BLOCK_K: tl.constexpr,
+          BITS: tl.constexpr):  # fmt: skip
+    """One step along K of `rows`: weights or words of codes, their scale and their zero."""
+    WORDS: tl.constexpr = BLOCK_K * BITS // 16
+    words = tl.arange(0, WORDS)[None, :]
     if BITS == 16:
-        return rows, rows
+        return tl.load(weights + (expert * N + rows) * K + step * BLOCK_K + words), 1.0, 0.0
     else:
-        line = (expert * STEPS + tl.minimum(step, STEPS - 1)) * N + rows
-        if zeros is None:
-            return tl.load(scales + line), tl.full(rows.shape, 2.0 ** (BITS - 1), tl.float32)
-        else:
-            return tl.load(scales + line), tl.load(zeros + line).to(tl.float32)
+        line = (expert * (K // BLOCK_K) + step) * N + rows
+        zero = 2.0 ** (BITS - 1) if zeros is None else tl.load(zeros + line).to(tl.float32)
+        return tl.load(weights + line * WORDS + words), tl.load(scales + line), zero
 
 
 @triton.jit
-def _accumulate(total, x_rows, weights, group, order, expert, rows, step, N: tl.constexpr, K: tl.constexpr,
-                BLOCK_K: tl.constexpr, BITS: tl.constexpr, FAST: tl.constexpr):  # fmt: skip
-    k = step * BLOCK_K + tl.arange(0, BLOCK_K)
-    if BITS == 16:
-        tile = tl.load(weights + (expert * N + rows) * K + k[None, :])
-    else:
-        WORDS: tl.constexpr = BLOCK_K * BITS // 16
-        first = weights + (expert * (K // BLOCK_K) + step) * N * WORDS
-        tile = _expand(tl.load(first + rows * WORDS + tl.arange(0, WORDS)[None, :]), group[0], group[1], BITS, FAST)
+def _inputs(x_rows, order, expert, k, K: tl.constexpr):
     if order is not None:
         k = tl.load(order + expert * K + k)
-    inputs = tl.load(x_rows + k[:, None])
-    return tl.dot(tile.to(inputs.dtype), inputs, total)
+    return tl.load(x_rows + k[:, None])
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -88,44 +48,31 @@ def _matmul(x, weights, scales, zeros, order, up_weights, up_scales, up_zeros, u
     tile = tl.program_id(0) // tl.cdiv(N, BLOCK_N)
     outputs = tl.program_id(0) % tl.cdiv(N, BLOCK_N) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
     wait(PDL)
-    if counts is None:
-        expert = tl.zeros((), tl.int64)
-        lines = tile * BLOCK_T + tl.arange(0, BLOCK_T)
-        live = lines < tokens
-        lines = tl.where(live, lines, 0)
-    else:
-        every = tl.arange(0, EXPERT_BLOCK)
-        tiles_each = tl.cdiv(tl.load(counts + every, every < EXPERTS, 0), BLOCK_T)
-        before = tl.cumsum(tiles_each, 0) <= tile
-        # One reduction finds both the expert and how many tiles come before its own.
-        found = tl.sum(tl.where(before, tiles_each.to(tl.int64) * 65536 + 1, 0))
-        expert = found % 65536
-        if expert >= EXPERTS:
-            return
-        ranks = (tile - found // 65536) * BLOCK_T + tl.arange(0, BLOCK_T)
-        live = ranks < tl.load(counts + expert)
-        lines = tl.load(members + expert * tokens + ranks, live, 0)
+    expert, first, count = find_tile(counts, tl.arange(0, EXPERT_BLOCK), tile, tokens, EXPERTS, BLOCK_T)
+    if count <= 0:
+        return
+    live = tl.arange(0, BLOCK_T) < count
+    lines = first + tl.where(live, tl.arange(0, BLOCK_T), 0)
+    if members is not None:
+        lines = tl.load(members + lines)
     x_rows = x + (lines // PICKS).to(tl.int64)[None, :] * X_STRIDE
     rows = outputs if N % BLOCK_N == 0 else tl.minimum(outputs, N - 1)
 
-    STEPS: tl.constexpr = K // BLOCK_K
+    PART: tl.constexpr = max(BLOCK_K * BITS // 16, 16)
     total = tl.zeros((BLOCK_N, BLOCK_T), tl.float32)
     up_total = tl.zeros((BLOCK_N, BLOCK_T), tl.float32)
-    # Scales are too small for the compiler to prefetch, so each is loaded a step early.
-    group = _group(scales, zeros, expert, rows, 0, N, STEPS, BITS)
-    if up_weights is not None:
-        up_group = _group(up_scales, up_zeros, expert, rows, 0, N, STEPS, BITS)
-    for step in range(STEPS):
-        coming = _group(scales, zeros, expert, rows, step + 1, N, STEPS, BITS)
+    for step in range(K // BLOCK_K):
+        stored = _load(weights, scales, zeros, expert, rows, step, N, K, BLOCK_K, BITS)
         if up_weights is not None:
-            up_coming = _group(up_scales, up_zeros, expert, rows, step + 1, N, STEPS, BITS)
-        total = _accumulate(total, x_rows, weights, group, order, expert, rows, step, N, K, BLOCK_K, BITS, FAST)
-        group = coming
-        if up_weights is not None:
-            up_total = _accumulate(
-                up_total, x_rows, up_weights, up_group, up_order, expert, rows, step, N, K, BLOCK_K, BITS, FAST
-            )
-            up_group = up_coming
+            up_stored = _load(up_weights, up_scales, up_zeros, expert, rows, step, N, K, BLOCK_K, BITS)
+        for part in tl.static_range(BLOCK_K // PART):
+            k = step * BLOCK_K + part * PART + tl.arange(0, PART)
+            inputs = _inputs(x_rows, order, expert, k, K)
+            total = tl.dot(expand(stored, part, BITS, FAST).to(inputs.dtype), inputs, total)
+            if up_weights is not None:
+                if order is not None or up_order is not None:
+                    inputs = _inputs(x_rows, up_order, expert, k, K)
+                up_total = tl.dot(expand(up_stored, part, BITS, FAST).to(inputs.dtype), inputs, up_total)
 
     if up_weights is not None:
         total = silu(total) * up_total
@@ -157,11 +104,25 @@ def matmul(
     counts, members = routing or (None, None)
     experts, tokens = (1, len(x)) if members is None else members.shape
     card, stored = card_of(x), layout(matrix)
-    tile = tiles.matmul(card, ceil_div(len(out), experts), n, k, stored["GROUP"], up is not None, routing is not None)
-    token_tiles = min(experts * ceil_div(tokens, tile["BLOCK_T"]), len(out) // tile["BLOCK_T"] + min(experts, len(out)))
+    fast = card.capability > 0 and x.dtype == torch.bfloat16
+    mean, operands = ceil_div(len(out), experts), (bias, residual, out, counts, members, tokens)
+    shape = {"X_STRIDE": x.stride(0), "OUT_STRIDE": out.stride(0), "N": n, "K": k, "PICKS": len(out) // len(x)}
+    shape |= {"EXPERTS": experts, "EXPERT_BLOCK": power_of_two(experts)}
+
+    def grid(block_t: int, rows: int) -> tuple[int]:
+        token_tiles = min(experts * ceil_div(tokens, block_t), len(out) // block_t + min(experts, len(out)))
+        return (token_tiles * ceil_div(n, rows),)
+
+    simple = stored == {"BITS": 4, "GROUP": 128} and all(t is None for t in pointers(matrix)[2:] + pointers(up)[2:])
+    if simple and fast and (tile := tiles.hopper_matmul(card, mean, n, k, up is not None)):
+        from qwlab.kernels.hopper.matmul import int4_matmul
+
+        rows = tile["ROUNDS"] * tile["BLOCK_N"] * (2 if up is None else 1)
+        matrices = pointers(matrix)[:2] + pointers(up)[:2]
+        launch(int4_matmul, grid(tile["BLOCK_T"], rows), x, *matrices, *operands, **shape, **tile)
+        return
+    tile = tiles.matmul(card, mean, n, k, stored["GROUP"], up is not None, routing is not None)
     launch(
-        _matmul, (token_tiles * ceil_div(n, tile["BLOCK_N"]),),
-        x, *pointers(matrix), *pointers(up), bias, residual, out, counts, members, tokens,
-        X_STRIDE=x.stride(0), OUT_STRIDE=out.stride(0), N=n, K=k, EXPERTS=experts, EXPERT_BLOCK=power_of_two(experts),
-        PICKS=len(out) // len(x), FAST=card.capability > 0 and str(x.dtype) == "torch.bfloat16", **stored, **tile,
+        _matmul, grid(tile["BLOCK_T"], tile["BLOCK_N"]), x, *pointers(matrix), *pointers(up), *operands, FAST=fast,
+        **shape, **stored, **tile,
     )  # fmt: skip

@@ -1,7 +1,10 @@
 """Matrix times one vector, without the matrix units: the pieces that decoding's fused kernels are made of.
 
-A tile is [rows, runs, 8]. A *run* is 16 bytes of one row, and so one thread's load: 8 plain weights, or 8 words of
+A tile is [runs, rows, 8]. A *run* is 16 bytes of one row, and so one thread's load: 8 plain weights, or 8 words of
 codes that cover 16 or 32 inputs. `fetch` needs no activations, so a kernel can call it before it waits.
+
+In that order, and with no more threads than runs, Triton gives a thread the same run of every row and of the input,
+and nothing passes through shared memory before the final sum.
 """
 
 from typing import Any
@@ -28,15 +31,15 @@ def layout(matrix: Matrix, prefix: str = "") -> dict[str, Any]:
 
 @triton.jit
 def run_starts(first, BLOCK_K: tl.constexpr, BITS: tl.constexpr):
-    """The first input of each run in a block of inputs, as [1, runs, 1]."""
-    return first + tl.arange(0, BLOCK_K * BITS // 128)[None, :, None] * (128 // BITS)
+    """How many weights of a row come before each run of a block, as [runs, 1, 1]."""
+    return first + tl.arange(0, BLOCK_K * BITS // 128)[:, None, None] * (128 // BITS)
 
 
 @triton.jit
 def fetch(weights, scales, zeros, expert, rows, k, live, N: tl.constexpr, K: tl.constexpr, BITS: tl.constexpr,
           GROUP: tl.constexpr):  # fmt: skip
-    """The runs that start at inputs k of `rows` [rows, 1, 1]. `expert` is one number, or one for each run."""
-    lanes = tl.arange(0, 8)[None, None, :]
+    """The runs that start at k in `rows` [rows]. `expert` is one number, or one for each run."""
+    rows, lanes = rows[None, :, None], tl.arange(0, 8)[None, None, :]
     live = live & (rows < N)
     if BITS == 16:
         at = (expert.to(tl.int64) * N + rows) * K + k + lanes
@@ -68,22 +71,24 @@ def _inputs(x, norm, order, expert, k, live, K: tl.constexpr, GATED: tl.constexp
 
 
 @triton.jit
-def multiply(tile, x, norm, order, expert, k, live, K: tl.constexpr, BITS: tl.constexpr, GATED: tl.constexpr):
-    """A fetched tile times x, run by run, as [rows, runs, 1]; and the squares of the inputs, as [1, runs, 8]."""
+def multiply(tile, x, norm, order, expert, k, live, K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
+             GATED: tl.constexpr):  # fmt: skip
+    """A fetched tile times x, run by run, as [runs, rows, 1]; and the squares of the inputs, as [runs, 1, 8]."""
     words, scale, zero = tile
-    k += tl.arange(0, 8)[None, None, :]
+    lanes = tl.arange(0, 8)[None, None, :]
     if BITS == 16:
-        value, squares = _inputs(x, norm, order, expert, k, live, K, GATED)
+        value, squares = _inputs(x, norm, order, expert, k + lanes, live, K, GATED)
         return tl.sum(words.to(tl.float32) * value, 2, keep_dims=True), squares
     else:
         # A masked code, read as the bits of an fp32, is the subnormal code * 2^(shift - 149). Multiplying it by a
         # scaled-up input is exact, and takes the place of a shift and a conversion for every weight.
         words = words.to(tl.uint16, bitcast=True).to(tl.uint32)
+        k = k // GROUP * GROUP + k % GROUP // (128 // BITS) * 8 + lanes
         products = tl.zeros(words.shape, tl.float32)
         total = tl.zeros(k.shape, tl.float32)
         squares = tl.zeros(k.shape, tl.float32)
         for plane in tl.static_range(16 // BITS):
-            value, square = _inputs(x, norm, order, expert, k + 8 * plane, live, K, GATED)
+            value, square = _inputs(x, norm, order, expert, k + plane * (GROUP * BITS // 16), live, K, GATED)
             tiny = (words & (((1 << BITS) - 1) << (BITS * plane))).to(tl.float32, bitcast=True)
             products += tiny * (value * 2.0 ** (80 - BITS * plane))
             total += value
@@ -94,5 +99,5 @@ def multiply(tile, x, norm, order, expert, k, live, K: tl.constexpr, BITS: tl.co
 
 @triton.jit
 def row_sums(runs):
-    """[rows, runs, 1] to [rows]."""
-    return tl.sum(tl.sum(runs, 2), 1)
+    """[runs, rows, 1] to [rows]."""
+    return tl.sum(tl.sum(runs, 2), 0)

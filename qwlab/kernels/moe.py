@@ -40,10 +40,10 @@ def _gate_up(h, inputs, norm, gate, gate_scales, gate_zeros, gate_order, up, up_
     x = h + token * K
     for block in tl.static_range(tl.constexpr((K + BLOCK_K - 1) // BLOCK_K)):
         k = run_starts(block * BLOCK_K, BLOCK_K, BITS)
-        gate_tile = fetch(gate, gate_scales, gate_zeros, expert, rows[:, None, None], k, k < K, N, K, BITS, GROUP)
-        up_tile = fetch(up, up_scales, up_zeros, expert, rows[:, None, None], k, k < K, N, K, BITS, GROUP)
-        more_gate, square = multiply(gate_tile, x, norm, gate_order, expert, k, k < K, K, BITS, False)
-        more_up, _ = multiply(up_tile, x, norm, up_order, expert, k, k < K, K, BITS, False)
+        gate_tile = fetch(gate, gate_scales, gate_zeros, expert, rows, k, k < K, N, K, BITS, GROUP)
+        up_tile = fetch(up, up_scales, up_zeros, expert, rows, k, k < K, N, K, BITS, GROUP)
+        more_gate, square = multiply(gate_tile, x, norm, gate_order, expert, k, k < K, K, BITS, GROUP, False)
+        more_up, _ = multiply(up_tile, x, norm, up_order, expert, k, k < K, K, BITS, GROUP, False)
         if block == 0:
             gates, ups, squares = more_gate, more_up, square
         else:
@@ -74,22 +74,22 @@ def _down(hidden, inputs, down, scales, zeros, order, shared, shared_scales, sha
         # The picks lie end to end, as one long row.
         at = run_starts(block * BLOCK_K, BLOCK_K, BITS)
         pick, k, live = at // K, at % K, at < PICKS * K
-        mine = pick == tl.arange(0, PICK_BLOCK)[None, None, :]
-        expert = tl.sum(tl.where(mine, ids[None, None, :], 0), 2, keep_dims=True)
-        share = tl.sum(tl.where(mine, shares[None, None, :], 0.0), 2, keep_dims=True)
-        tile = fetch(down, scales, zeros, expert, rows[:, None, None], k, live, N, K, BITS, GROUP)
+        index = tl.minimum((block * BLOCK_K + tl.arange(0, at.shape[0]) * (128 // BITS)) // K, PICKS - 1)
+        expert, share = tl.gather(ids, index, 0)[:, None, None], tl.gather(shares, index, 0)[:, None, None]
+        tile = fetch(down, scales, zeros, expert, rows, k, live, N, K, BITS, GROUP)
         if block == 0:
             if SHARED:
                 first, j = tl.zeros((), tl.int32), run_starts(0, SHARED_BLOCK, SHARED_BITS)
-                shared_tile = fetch(shared, shared_scales, shared_zeros, first, rows[:, None, None], j, j < SHARED, N,
+                shared_tile = fetch(shared, shared_scales, shared_zeros, first, rows, j, j < SHARED, N,
                                     SHARED, SHARED_BITS, SHARED_GROUP)  # fmt: skip
                 part, _unused = multiply(shared_tile, line, None, shared_order, first, j, j < SHARED, SHARED,
-                                         SHARED_BITS, True)  # fmt: skip
+                                         SHARED_BITS, SHARED_GROUP, True)  # fmt: skip
                 y += row_sums(part) * tl.sigmoid(tl.load(line + 2 * SHARED + EXPERTS).to(tl.float32))
             if residual is not None:
                 y += tl.load(residual + token * N + rows, rows < N).to(tl.float32)
             wait(PDL)
-        runs, _ = multiply(tile, hidden + (token * PICKS + pick) * K, None, order, expert, k, live, K, BITS, False)
+        x = hidden + (token * PICKS + pick) * K
+        runs, _ = multiply(tile, x, None, order, expert, k, live, K, BITS, GROUP, False)
         y += row_sums(runs * share)
     tl.store(out + token * N + rows, y, rows < N)
 

@@ -28,7 +28,7 @@ def matvec(card: Card, n: int, k: int, bits: int) -> Tile:
 
 def expert_gate_up(card: Card, k: int, bits: int) -> Tile:
     rows = 64 if not card.capability else 32 // bits
-    return {"ROWS": rows, "BLOCK_K": min(power_of_two(k), 2048), "num_warps": 4}
+    return {"ROWS": rows, "BLOCK_K": min(power_of_two(k), 2048), "num_warps": 2}
 
 
 def expert_down(card: Card, k: int, bits: int) -> Tile:
@@ -55,6 +55,25 @@ def matmul(card: Card, tokens: int, n: int, k: int, group: int, gated: bool, rou
     }
 
 
+def hopper_matmul(card: Card, tokens: int, n: int, k: int, gated: bool) -> Tile | None:
+    """None where Hopper's own int4 kernel does not apply."""
+    if card.capability != 90 or n % 256:
+        return None
+    if tokens <= 12:
+        return {"BLOCK_N": 64, "BLOCK_T": 16, "SIZES": 1, "ROUNDS": 1 if k > 512 else 2, "STAGES": 4, "num_warps": 4}
+    if tokens <= 48:
+        return {"BLOCK_N": 64, "BLOCK_T": 64, "SIZES": 2, "ROUNDS": 1 if k > 512 else 2, "STAGES": 3, "num_warps": 4}
+    rounds = 1 if k > 512 else math.gcd(n // 256, 4)
+    return {"BLOCK_N": 128, "BLOCK_T": 128, "SIZES": 3, "ROUNDS": rounds, "STAGES": 3, "num_warps": 8}
+
+
+def hopper_attention(card: Card, group: int, dim: int, page_size: int) -> Tile | None:
+    block = 16384 // dim
+    if card.capability != 90 or group % 2 or dim < 128 or page_size % 8:
+        return None
+    return {"PACK": 2, "BLOCK": block, "EARLY": 0, "num_warps": 8}
+
+
 def decode_attention(card: Card, programs: int, dim: int) -> tuple[int, int, Tile]:
     """For `programs` pairs of row and kv head: the most splits a row, how many fill the card, and the tile."""
     fill = min(max(2 * card.processors // programs, 1), MOST_SPLITS)
@@ -70,7 +89,7 @@ def prefill_attention(card: Card, group: int, dim: int) -> Tile:
 
 
 def delta_step() -> Tile:
-    return {"num_warps": 8}
+    return {"num_warps": 4}
 
 
 def convolve() -> Tile:

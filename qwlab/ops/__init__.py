@@ -1,6 +1,7 @@
 """The model's operations in plain torch: the specification, the CPU path, and the oracle for `qwlab.kernels`."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -22,6 +23,7 @@ class Ops:
     delta_scan: Callable[..., None]
     moe: Callable[..., Tensor]
     sample: Callable[..., None]
+    compiling: Callable[[], AbstractContextManager[None]] = nullcontext  # inside, ops may compile instead of running
 
 
 TORCH = Ops(

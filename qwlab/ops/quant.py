@@ -14,8 +14,8 @@ class QuantWeight:
     """A matrix [out, in], or a stack [experts, out, in], with `weight = scale * (code - zero)`.
 
     Groups of inputs come first, so a kernel's tile is one contiguous read. A 16-bit word holds 16 / bits codes, its
-    *planes*, which lie 8 inputs apart: eight words cover a run of consecutive inputs, plane by plane. Masking two
-    neighbouring words then gives two neighbouring weights, which is how the matrix units want them.
+    *planes*: the low plane of a group's words has its first inputs, and so on. Masking a tile of words then gives a
+    tile of weights with nothing to rearrange.
     """
 
     codes: Tensor  # int16 [..., groups, out, group * bits / 16]
@@ -41,10 +41,9 @@ class QuantWeight:
         stored_group = codes.shape[-1] // scales.shape[-2]
         group = math.gcd(stored_group, MAX_GROUP)
         assert group >= MIN_GROUP and bits in (4, 8)
-        planes = codes.unflatten(-1, (-1, 16 // bits, 8)).unbind(-2)
+        planes = codes.unflatten(-1, (-1, 16 // bits, group * bits // 16)).unbind(-2)
         halves = planes if bits == 8 else (planes[0] | planes[1] << 4, planes[2] | planes[3] << 4)
-        words = torch.stack(halves, -1).flatten(-3).view(torch.int16)
-        words = words.unflatten(-1, (-1, group * bits // 16)).transpose(-2, -3).contiguous()
+        words = torch.stack(halves, -1).flatten(-2).view(torch.int16).transpose(-2, -3).contiguous()
 
         def by_group(values: Tensor) -> Tensor:
             return values.to(scales.dtype).repeat_interleave(stored_group // group, -2).contiguous()
@@ -57,9 +56,8 @@ class QuantWeight:
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The plain weight [..., out, in], with its columns in input order."""
-        words = self.codes.unflatten(-1, (-1, 8))
-        planes = [(words >> shift) & (2**self.bits - 1) for shift in range(0, 16, self.bits)]
-        weight = torch.stack(planes, -2).flatten(-3).float()
+        planes = [(self.codes >> shift) & (2**self.bits - 1) for shift in range(0, 16, self.bits)]
+        weight = torch.cat(planes, -1).float()
         weight -= 2 ** (self.bits - 1) if self.zeros is None else self.zeros[..., None]
         weight *= self.scales[..., None]
         weight = weight.to(dtype).transpose(-2, -3).flatten(-2)

@@ -84,8 +84,6 @@ class Batch:
     singles: int
     spans: Tensor  # [long rows, 4]: first token, tokens, first chunk, chunks
     chunks: Tensor  # [chunks, 4]: first token, tokens (0 for padding), the row's first token, snapshot slot or -1
-    # (first token, tokens, position, seat) of each long row; left empty under a CUDA graph, which must not see them
-    host_spans: tuple[tuple[int, int, int, int], ...] = ()
 
     @cached_property
     def rows(self) -> list[RowView]:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -61,20 +61,18 @@ class Worker:
         return self.ops if kernels else TORCH
 
     def warm_up(self) -> None:
-        """Run the largest step and every kind of step on padding, which compiles each kernel; then capture."""
+        """Compile every kind of step, run each on padding, and capture the graphs."""
         if not self.on_gpu or self.ops is TORCH:
             return
         tokens = self.plan.step_tokens
         sizes = {min(n, tokens) for n in (2048, 4096, 8192, tokens)}
         shapes = shapes_for(self.plan) + [Shape(n, 0, 1, -(-n // CHUNK), 1) for n in sizes]
         with self._running():
-            with self._in_workspace():
-                for shape in shapes:
-                    h = self._forward(upload(idle_words(shape), self.device), shape, self.ops)
-                self._score(h, [0] * min(len(h), SCORE_SLICE), self.ops)
-                del h
+            with self.ops.compiling():  # no kernel runs, so the embedding needs its ids from elsewhere
+                self._run_idle(shapes, replace(self.ops, read_cursors=TORCH.read_cursors))
+            self._run_idle(shapes, self.ops)
             self.graphs = Graphs(self.plan, self.device)
-            self.graphs.capture(lambda words, shape: self._forward(words, shape, self.ops))
+            self.graphs.capture(lambda words, shape: self.forward(words, shape, self.ops))
 
     def submit(self, step: Step, eager: Ops | None = None) -> Pending:
         """With `eager`, run those ops and no graph, so that hooks fire and may keep what they see."""
@@ -91,7 +89,7 @@ class Worker:
             if not eager and (top or not pending.graphed):
                 stack.enter_context(self._in_workspace())
             if not pending.graphed:
-                h = self._forward(upload(inputs.pack(inputs.shape), self.device), inputs.shape, ops, rows)
+                h = self.forward(upload(inputs.pack(inputs.shape), self.device), inputs.shape, ops)
                 for index, row, mine in zip(order, rows, h.split([row.n for row in rows]), strict=True):
                     if row.targets:
                         pending.scores[index] = self._to_host(self._score(mine, row.targets, ops))
@@ -134,13 +132,13 @@ class Worker:
         vars(self).clear()
         release_memory()
 
-    def _forward(self, words: Tensor, shape: Shape, ops: Ops, rows: list[Row] | None = None) -> Tensor:
+    def forward(self, words: Tensor, shape: Shape, ops: Ops) -> Tensor:
+        """From packed inputs to the next tokens. Returns the residual stream."""
         tokens, positions, seat_ids, spans, chunks, sampled = unpack(words, shape)
         seats = self.tables.seats
         tokens, positions, slots = ops.read_cursors(tokens, positions, seat_ids, seats)
-        batch = Batch(
-            tokens, positions, seat_ids, slots, seats.pages, self._rope, shape.singles, spans.view(-1, 4), chunks.view(-1, 4),
-        )  # fmt: skip
+        spans, chunks = spans.view(-1, 4), chunks.view(-1, 4)
+        batch = Batch(tokens, positions, seat_ids, slots, seats.pages, self._rope, shape.singles, spans, chunks)
         h = last = self.model(ops, batch, self.pools.caches)
         if shape.sampled:
             if shape.sampled < shape.tokens:
@@ -148,6 +146,13 @@ class Worker:
             logits = self.model.logits(last, ops, self._logits[: shape.sampled])
             ops.sample(logits, positions, seat_ids, seats, self._chosen)
         return h
+
+    def _run_idle(self, shapes: list[Shape], ops: Ops) -> None:
+        with self._in_workspace():
+            for shape in shapes:
+                self.forward(upload(idle_words(shape), self.device), shape, ops)
+            h = self.model.embedding[:SCORE_SLICE]
+            self._score(h, [0] * len(h), ops)
 
     def _score(self, h: Tensor, targets: list[int], ops: Ops) -> Tensor:
         """In slices: the logits of 8,192 tokens would take 7.6 GiB."""

@@ -1,0 +1,203 @@
+"""The benchmark: time to the first token and decoding speed, through the public API and timed at the caller."""
+
+import datetime
+import json
+import logging
+import platform
+import random
+import re
+import statistics
+import time
+from collections import deque
+from dataclasses import asdict, dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from qwlab.config import Config
+from qwlab.engine.engine import InferenceEngine
+from qwlab.errors import ConfigError
+from qwlab.report import Report
+
+VERSION = 1
+SAMPLED = {"temperature": 1.0, "top_k": 20, "top_p": 0.95, "presence_penalty": 1.5}  # as Qwen3.5 recommends
+HYBRID_CASES = (
+    "1x1024+256", "1x1024+256s", "1x128+16", "1x8192+128", "1x32768+128", "1x200000+128", "1x250000+128",
+    "8x1024+256", "32x1024+256", "256x128+256",
+)  # fmt: skip
+DENSE_CASES = ("1x1024+256", "1x1024+256s", "256x16+1008")
+CPU_CASES = ("1x128+64", "8x128+32")
+
+
+class Case(NamedTuple):
+    name: str
+    sequences: int
+    prompt: int
+    new: int
+    sampled: bool
+
+
+@dataclass(frozen=True, repr=False)
+class Benchmark(Report):
+    """`rows` hold every run's figures, and their medians."""
+
+    setup: dict[str, Any]
+    rows: list[dict[str, Any]]
+    profiles: dict[str, list[dict[str, Any]]]
+    version: int = VERSION
+
+    @classmethod
+    def load(cls, path: Path | str) -> "Benchmark":
+        try:
+            stored = json.loads(Path(path).read_bytes())
+            if stored["version"] > VERSION:
+                raise ConfigError(f"{path} was written by a later qwlab (format {stored['version']}). Upgrade.")
+            return cls(**stored)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise ConfigError(f"{path} is not a benchmark file that can be read: {error!r}") from None
+
+    def save(self, path: Path) -> None:
+        path.write_text(json.dumps(asdict(self), indent=1) + "\n")
+
+    def headline(self) -> str:
+        setup = self.setup
+        return (
+            f"{setup['model']} ({setup['weights']} weights) on {setup['device']}, {setup['dtype']}, "
+            f"{setup['kernels']} ops. Ready in {setup['ready_s']:.1f} s."
+        )
+
+    def records(self) -> list[dict[str, Any]]:
+        return [{name: value for name, value in row.items() if name != "runs"} for row in self.rows]
+
+    def __repr__(self) -> str:
+        tables = [repr(_Table(f"One step of {name}:", rows)) for name, rows in self.profiles.items()]
+        return "\n\n".join([super().__repr__(), *tables])
+
+
+@dataclass(frozen=True, repr=False)
+class _Table(Report):
+    title: str
+    rows: list[dict[str, Any]]
+
+    def headline(self) -> str:
+        return self.title
+
+    def records(self) -> list[dict[str, Any]]:
+        return self.rows
+
+
+def parse_case(text: str) -> Case:
+    match = re.fullmatch(r"([1-9]\d{0,8})x([1-9]\d{0,8})\+([1-9]\d{0,8})(s?)", re.sub(r"[\s,_]", "", text.lower()))
+    if not match or int(match[3]) < 2:
+        raise ConfigError(
+            f"{text!r} is not a case. Write sequences x prompt tokens + new tokens (2 or more), such as 1x1024+256; "
+            "a final s samples instead of taking the likeliest token."
+        )
+    return Case(match[0], int(match[1]), int(match[2]), int(match[3]), bool(match[4]))
+
+
+def run_bench(
+    config: Config,
+    *,
+    cases: list[str] | None = None,
+    repeats: int = 3,
+    profile: bool = False,
+    output: Path | None = None,
+) -> Benchmark:
+    """Load the model with the prefix cache off, and time each case. Default cases that do not fit are left out."""
+    chosen = [parse_case(text) for text in cases or ()]
+    if repeats < 1:
+        raise ConfigError(f"repeats must be 1 or more, not {repeats}.")
+    if output and (output.is_dir() or not output.parent.is_dir()):
+        raise ConfigError(f"Cannot write {output}: name a file in a folder that exists.")
+    started, config = time.perf_counter(), config.replace(prefix_cache=False)
+    import torch
+
+    if not config.max_num_seqs and not config.max_gpu_memory_gb and torch.cuda.is_available():
+        config.max_gpu_memory_gb = torch.cuda.get_device_properties(0).total_memory * 0.9 / 2**30
+    with InferenceEngine(config) as engine:
+        setup = _describe(engine) | {"ready_s": round(time.perf_counter() - started, 2), "repeats": repeats}
+        chosen = chosen or _default_cases(engine)
+        result = Benchmark(setup, [time_case(engine, case, repeats) for case in chosen], {})
+        if output:
+            result.save(output)
+        if profile:
+            from qwlab.lab.profile import profile_cases
+
+            result.profiles.update(profile_cases(engine, [(case.sequences, case.prompt) for case in chosen]))
+            if output:
+                result.save(output)
+    return result
+
+
+def time_case(engine: InferenceEngine, case: Case, repeats: int) -> dict[str, Any]:
+    """ "First token" ends when every sequence has one, and "decode" is the total rate from then on."""
+    vocabulary, draw, runs = engine.model.spec.vocab_size, random.Random(case.name), []
+    options = {"ignore_eos": True, **(SAMPLED if case.sampled else {"temperature": 0})}
+    for repeat in range(repeats):
+        prompts = [draw.choices(range(vocabulary), k=case.prompt) for _ in range(case.sequences)]
+        engine.trace.clear()
+        started = time.perf_counter()
+        ids = [engine.create_sequence(prompt) for prompt in prompts]
+        streams = [engine.generate(id_, case.new, **options) for id_ in ids]
+        steps = zip(*streams, strict=True)
+        next(steps)
+        first, early = time.perf_counter(), sum(step.new_tokens for step in engine.trace.steps)
+        deque(steps, maxlen=0)
+        rate = (case.sequences * case.new - early) / (time.perf_counter() - first)
+        runs.append({"first_token_ms": round((first - started) * 1000, 2), "decode_tokens_per_s": round(rate, 1)})
+        experts = _distinct_experts(engine, ids) if repeat == repeats - 1 else {}
+        for id_ in ids:
+            engine.free(id_)
+    medians = {name: statistics.median(run[name] for run in runs) for name in runs[0]}
+    return {"case": case.name, **medians, **experts, "runs": runs}
+
+
+def _distinct_experts(engine: InferenceEngine, ids: list[int]) -> dict[str, float]:
+    """How many a layer takes for the sequences' next tokens. Routing that collapsed would flatter every batch."""
+    from qwlab.model.layers import Experts
+    from qwlab.ops.linear import linear
+    from qwlab.ops.moe import route
+
+    picked: dict[Any, set[int]] = {layer: set() for layer in engine.model.modules() if isinstance(layer, Experts)}
+    if not picked:
+        return {}
+
+    def note(layer: Experts, inputs: tuple[Any, ...]) -> None:
+        logits = linear(inputs[0][-len(ids) :], layer.weights.inputs, norm=layer.weights.norm)
+        picked[layer].update(route(logits, layer.spec)[0].flatten().tolist())
+
+    hooks = [layer.register_forward_pre_hook(note) for layer in picked]
+    with engine.eager():
+        for stream in [engine.generate(id_, 1) for id_ in ids]:
+            next(stream, None)
+    for hook in hooks:
+        hook.remove()
+    return {"experts_a_layer": round(statistics.fmean(map(len, picked.values())), 1)}
+
+
+def _default_cases(engine: InferenceEngine) -> list[Case]:
+    status, pool = engine.status(), engine.memory().devices[0].pages * engine.config.block_size
+    on_gpu = "cuda" in status.device
+    cases = []
+    for case in map(parse_case, (HYBRID_CASES if engine.model.spec.delta else DENSE_CASES) if on_gpu else CPU_CASES):
+        length = case.prompt + case.new + 1
+        if length > status.max_sequence_length or case.sequences > min(status.max_num_seqs, pool // length):
+            logging.getLogger("qwlab").warning("Leaving out %s, which does not fit with these settings.", case.name)
+        else:
+            cases.append(case)
+    return cases
+
+
+def _describe(engine: InferenceEngine) -> dict[str, Any]:
+    from qwlab.lab.synthetic import MARKER
+
+    status, found = engine.status(), {dist.name.lower(): dist.version for dist in metadata.distributions()}
+    assert engine.folder
+    return {
+        "model": Path(status.model).name if Path(status.model).exists() else status.model,
+        "weights": "random" if (engine.folder / MARKER).exists() else "real",
+        **{name: getattr(status, name) for name in ("device", "dtype", "kernels", "max_num_batched_tokens")},
+        "date": datetime.date.today().isoformat(),
+        "versions": {"python": platform.python_version(), **{name: found.get(name) for name in ("torch", "triton")}},
+    }
