@@ -133,13 +133,21 @@ class CacheManager:
             self.free_slots.append(entry.slot)
         entry.pages, entry.slot, entry.length, entry.published, entry.private = [], None, 0, 0, False
 
+    def distrust(self, entry: Entry) -> None:
+        """Withdraw all that is filed under an entry's prefixes. A NaN reaches the earlier tokens of its own chunk."""
+        entry.private = True
+        for digest in entry.digests:
+            self.pool.withdraw(digest)
+            if digest in self.snapshots:
+                self._evict_slot(self.snapshots[digest])
+
     def truncate(self, entry: Entry, length: int) -> None:
         """Forget a parked entry's tokens from `length` on."""
         self._rewind(entry, length)
         del entry.tokens[length:], entry.digests[length // self.page_size :]
 
     def _rewind(self, entry: Entry, length: int) -> None:
-        """Make a parked entry cover no more than `length` tokens. A recurrent state cannot go back, so it is dropped."""
+        """Make a parked entry cover at most `length` tokens. A recurrent state cannot go back, so it is dropped."""
         if entry.length <= length:
             return
         if self.slot_count or length < self.page_size:

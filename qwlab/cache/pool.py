@@ -46,6 +46,12 @@ class PagePool:
         if digest not in self.by_digest:
             self.by_digest[digest], self._digests[page] = page, digest
 
+    def withdraw(self, digest: bytes) -> None:
+        if (page := self.by_digest.pop(digest, None)) is not None:
+            del self._digests[page]
+            if self.idle.pop(page, None) is not None:
+                self.free.append(page)
+
     def pin(self, pages: Iterable[int], change: int) -> None:
         pins = self._pins
         for page in pages:

@@ -1,6 +1,8 @@
 """InferenceEngine: the public API."""
 
 import copy
+import itertools
+import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -39,15 +41,20 @@ class InferenceEngine:
         self.trace = Trace()
         self.folder: Path | None = None  # of the model, once it is loaded
         self._name, self._closed = self.config.model_path, False
-        self._guard = Guard()
+        self._guard, self._loading = Guard(), threading.Lock()
+        self._ids = itertools.count()  # never starts again, so an id from before close() stays unknown
         self._requests: Requests | None = None
         self._tokenizer: Tokenizer | None = None
         self._sequences: dict[int, Sequence] = {}
 
     def initialize(self) -> Self:
-        """Load the model and set its memory aside. On a ready engine it does nothing; on a closed one it loads again."""
-        if self._requests is not None:
-            return self
+        """Load the model and set its memory aside. A ready engine does nothing; a closed one loads again."""
+        with self._loading:
+            if self._requests is None:
+                self._load()
+        return self
+
+    def _load(self) -> None:
         config = copy.copy(self.config)
         refuse_unsupported(config)
         self._name, self.folder = find_model(config, weights=True)
@@ -55,14 +62,15 @@ class InferenceEngine:
         from qwlab.loader.metadata import read_metadata
 
         metadata, tokenizer = read_metadata(self.folder), Tokenizer(self.folder)
+        tokenizer.load()
         stop_ids = {token for token in metadata.stop_ids + tokenizer.eos_ids if 0 <= token < metadata.spec.vocab_size}
         defaults = Defaults(metadata.spec.vocab_size, tuple(stop_ids), metadata.generation)
 
         from qwlab.worker.start import start_worker
 
         loop = Loop(start_worker(config, self.folder, metadata), config, self.trace, self._guard)
-        self._requests, self._tokenizer, self._closed = Requests(loop, tokenizer, defaults), tokenizer, False
-        return self
+        self._tokenizer, self._closed = tokenizer, False
+        self._requests = Requests(loop, tokenizer, defaults, self._ids)
 
     def close(self) -> None:
         """Give back all memory but the CUDA context. Completions, the trace and the tokenizer stay usable."""
@@ -71,6 +79,8 @@ class InferenceEngine:
             self._sequences.clear()
             if requests:
                 requests.loop.close()
+        if requests:
+            requests.loop.pump.close()
 
     def __enter__(self) -> Self:
         return self.initialize()
@@ -107,6 +117,7 @@ class InferenceEngine:
             chosen = requests.options({**options, "max_new_tokens": max_new_tokens}, sequence.seed)
             if chosen.logprobs is not None or chosen.prompt_logprobs:
                 raise RequestError("generate yields only ids. For log-probabilities use complete or stream.")
+            requests.check_length(sequence.delivered, min(chosen.max_new_tokens, 1))
             same = sequence.run is not None and sequence.run.options.sampling == chosen.sampling
             requests.settle(sequence, keep_ahead=same)
             run = requests.new_run(sequence, chosen)
@@ -149,7 +160,10 @@ class InferenceEngine:
         return self._stream(prompt_or_messages, options, chat=is_chat(prompt_or_messages), whole=False)
 
     def batch(self, prompts: Iterable[Any], *, progress: bool = True, **options: Any) -> list[Completion]:
-        """Completions in order. An item is a string, ids, messages, or {"prompt" or "messages": ..., its options}."""
+        """Completions in order. An item is a string, ids, messages, or {"prompt" or "messages": ..., its options}.
+
+        An item that is refused or fails has finish_reason "abort" and says why in `error`; the others go on.
+        """
         return run_batch(self._ready(), prompts, options, progress)
 
     def score(self, text_or_ids: Prompt) -> "numpy.ndarray":
@@ -172,12 +186,14 @@ class InferenceEngine:
         With `kernels=False` the plain torch ops run instead of Triton's. Temporaries here are outside the budget.
         """
         with self._inside() as requests:
-            loop = requests.loop
-            before, loop.eager = loop.eager, loop.worker.choose_ops(kernels)
+            blocks, ops = requests.loop.eager, requests.loop.worker.choose_ops(kernels)
+        blocks.append(ops)
         try:
             yield
         finally:
-            loop.eager = before
+            # Blocks of different threads may end in any order.
+            with self._guard.hold():
+                del blocks[max(index for index, each in enumerate(blocks) if each is ops)]
 
     def status(self) -> Status:
         if (requests := self._requests) is None:
@@ -220,6 +236,6 @@ class InferenceEngine:
             return PieceStream(requests.loop, requests.submit(request), whole=whole)
 
     def _whole(self, prompt: Any, options: Mapping[str, Any], *, chat: bool) -> Completion:
-        stream = self._stream(prompt, options, chat=chat, whole=True)
-        next(stream)
-        return stream.completion
+        with self._stream(prompt, options, chat=chat, whole=True) as stream:
+            next(stream)
+            return stream.completion

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from qwlab.config import Config
 from qwlab.engine.guard import Guard
+from qwlab.engine.pump import Pump
 from qwlab.engine.scheduler import Scheduler
 from qwlab.engine.sequence import Run
 from qwlab.engine.trace import StepRecord, Trace
@@ -31,10 +32,14 @@ class Loop:
         self.worker, self.trace, self.guard, self.config = worker, trace, guard, config
         self.scheduler = Scheduler(worker.plan, config, trace.note)
         self.overlap = worker.on_gpu
-        self.eager: Any = None  # the ops to run while hooks are allowed
+        self.eager: list[Any] = []  # the ops that each open `eager()` block asked for; the latest counts
+        self.pump = Pump(guard)
         self._flight: Flight | None = None
+        self._closed = False
 
     def start(self, run: Run) -> None:
+        if self._closed:
+            raise EngineError("The engine was closed during this request.")
         run.sequence.run = run
         tokens, stop_ids = run.sequence.tokens, run.options.sampling.stop_ids
         for index in range(run.start, min(len(tokens), run.limit)):  # computed before, but never delivered
@@ -46,19 +51,21 @@ class Loop:
         self.scheduler.waiting[run] = None
 
     def step(self) -> None:
-        self.scheduler.private = self.eager is not None
+        eager = self.eager[-1] if self.eager else None
+        self.scheduler.private = eager is not None
         step, runs = self.scheduler.schedule()
         previous, self._flight = self._flight, None
         assert step.rows or previous, "nothing can run, yet somebody is waiting"
         try:
             if step.rows:
-                self._flight = Flight(self.worker.submit(step, self.eager), step.rows, [(r, r.stay) for r in runs])
+                self._flight = Flight(self.worker.submit(step, eager), step.rows, [(r, r.stay) for r in runs])
         except BaseException as error:
             self._start_over(error)
             raise
         if previous:
             self._collect(previous)
-        if not self.overlap or sum(row.n for row in step.rows) > OVERLAP_TOKENS:
+        # Running ahead would show hooks a step of padding after each stop id.
+        if not self.overlap or eager is not None or self.scheduler.step_size > OVERLAP_TOKENS:
             self.drain()
 
     def drain(self) -> None:
@@ -81,7 +88,7 @@ class Loop:
             on_finish(run)
 
     def close(self) -> None:
-        self._flight = None
+        self._flight, self._closed = None, True
         for run in [*self.scheduler.running, *self.scheduler.waiting]:
             run.error = EngineError("The engine was closed during this request.")
             self.finish(run, "abort")
@@ -109,30 +116,33 @@ class Loop:
         occupancy, read, generated, context = cache.occupancy, 0, 0, 0
         for (run, stay), row, outcome in zip(flight.runs, flight.rows, result.rows, strict=True):
             if run.stay == stay:
-                read += len(row.tokens or ())
+                if row.tokens:
+                    read += len(row.tokens)
                 generated += len(outcome.tokens)
-                context = max(context, row.start + row.n)
-                self._apply(run, row, outcome, now)
+                if (end := row.start + row.n) > context:
+                    context = end
+                self._apply(run, row, end, outcome, now)
         held = 1 - len(cache.pool.free) / cache.pool.size
         self.trace.add(
             StepRecord(now - self.trace.started, result.device_ms, len(flight.rows), read, generated, context,
                        result.graphed, occupancy, held, len(cache.snapshots), running, waiting)
         )  # fmt: skip
 
-    def _apply(self, run: Run, row: Row, outcome: RowResult, now: float) -> None:
+    def _apply(self, run: Run, row: Row, end: int, outcome: RowResult, now: float) -> None:
         sequence, cache = run.sequence, self.scheduler.cache
         if outcome.failed:
             run.error = EngineError(
-                f"The logits after token {row.start + row.n:,} are not finite. With DTYPE=float16 the activations may "
+                f"The logits after token {end:,} are not finite. With DTYPE=float16 the activations may "
                 "have overflowed: use bfloat16. Otherwise run `qwlab check` on the checkpoint."
             )
-            sequence.cache.private = True
+            cache.distrust(sequence.cache)
             return self.finish(run, "abort", keep=False)
         cache.advance(sequence.cache, sequence.cache.length + row.n)
         if outcome.target_logprobs:
             run.prompt_logprobs[row.start :] = outcome.target_logprobs
-        run.logprobs += outcome.logprobs
-        run.top_logprobs += outcome.top_logprobs or ()
+        if run.options.logprobs is not None:
+            run.logprobs += outcome.logprobs
+            run.top_logprobs += outcome.top_logprobs or [{} for _ in outcome.tokens]
         for token in outcome.tokens:
             sequence.tokens.append(token)
             run.first_token_at = run.first_token_at or now

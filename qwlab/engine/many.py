@@ -1,17 +1,18 @@
 """Calls that run many sequences together: a batch of prompts, and beam search."""
 
 import copy
+import logging
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from tqdm import tqdm
-
 from qwlab.engine import beam
-from qwlab.engine.options import whole
+from qwlab.engine.options import real, whole
+from qwlab.engine.progress import Bar
 from qwlab.engine.replies import Completion, Reply, Timings
-from qwlab.engine.requests import Request, Requests, is_chat
+from qwlab.engine.requests import CHAT_OPTIONS, Request, Requests, is_chat
 from qwlab.engine.sequence import Run, Sequence
 from qwlab.errors import QwlabError, RequestError
 from qwlab.step import MAX_TOP_LOGPROBS
@@ -29,44 +30,61 @@ def _read_item(requests: Requests, item: Any, options: Mapping[str, Any]) -> Req
     return requests.read(item, options, chat=is_chat(item))
 
 
-def run_batch(requests: Requests, prompts: Any, options: Mapping[str, Any], progress: bool) -> list[Completion]:
+def _read_items(requests: Requests, prompts: Any, options: Mapping[str, Any]) -> list[Request | Completion]:
+    """A refused item is finished already. Options that are wrong for all, or a batch with nothing to run, raise."""
     if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
         raise RequestError("batch takes a list of prompts. For one, use complete or chat.")
-    checked = []
+    requests.options({name: value for name, value in options.items() if name not in CHAT_OPTIONS}, 0)
+    items: list[Request | Completion] = []
+    first, refused = None, 0
     for index, item in enumerate(prompts):
         try:
-            checked.append(_read_item(requests, item, options))
+            items.append(_read_item(requests, item, options))
         except QwlabError as error:
-            raise type(error)(f"Item {index} of the batch: {error}") from None
-    loop = requests.loop
-    finished: list[Run] = []
-    replies: list[Reply] = []
+            first, refused = first or type(error)(f"Item {index} of the batch: {error}"), refused + 1
+            items.append(Completion("", "", [], [], "abort", 0, 0, Timings(0.0, None, 0.0, None), error=str(error)))
+    if first and refused == len(items):
+        raise first
+    if first:
+        logging.getLogger("qwlab").warning("Skipping %d of %d prompts. %s", refused, len(items), first)
+    return items
+
+
+def run_batch(requests: Requests, prompts: Any, options: Mapping[str, Any], progress: bool) -> list[Completion]:
+    items, loop = _read_items(requests, prompts, options), requests.loop
+    results = {index: item for index, item in enumerate(items) if isinstance(item, Completion)}
+    replies: dict[int, Reply] = {}
+    ended: list[int] = []
     try:
         with loop.guard.hold():
-            replies += (requests.submit(request, finished.append) for request in checked)
-        with tqdm(desc="Generating", total=len(replies), unit="prompt", disable=not progress) as bar:
-            while len(finished) < len(replies):
+            for index, item in enumerate(items):
+                if isinstance(item, Request):
+                    replies[index] = requests.submit(item, partial(ended.append, index))
+        with Bar(desc="Generating", total=len(items), unit="prompt", miniters=0, disable=not progress) as bar:
+            while replies:
                 with loop.guard.hold():
-                    if len(finished) < len(replies):
+                    if len(ended) < len(replies):
                         loop.step()
-                bar.update(len(finished) - bar.n)
-            bar.update(len(finished) - bar.n)
+                    # Decoded a few at a time, so that the device has a step to run meanwhile.
+                    for index in [ended.pop() for _ in range(min(len(ended), 4))]:
+                        results[index] = replies.pop(index).completion()
+                bar.update(len(results) - bar.n)
     except BaseException as error:
         with loop.guard.hold():
-            for reply in replies:
+            for reply in replies.values():
                 loop.abort(reply.run)
         if isinstance(error, KeyboardInterrupt):
-            error.completions = [reply.completion() for reply in replies]  # type: ignore[attr-defined]
+            results |= {index: reply.completion() for index, reply in replies.items()}
+            error.completions = [results[index] for index in sorted(results)]  # type: ignore[attr-defined]
         raise
-    return [reply.completion() for reply in replies]
+    return [results[index] for index in range(len(items))]
 
 
 def run_beams(requests: Requests, prompt: Any, width: int, steps: int, length_penalty: float) -> list[Completion]:
     loop, started, stop_ids = requests.loop, time.perf_counter(), requests.defaults.stop_ids
     each = max(2, 1 + len(stop_ids))
     width, steps = whole("width", width, 1, MAX_TOP_LOGPROBS // each), whole("max_new_tokens", steps, 1)
-    if not isinstance(length_penalty, int | float) or not abs(length_penalty) <= 10:
-        raise RequestError(f"length_penalty must be a number from -10 to 10; got {length_penalty!r}.")
+    length_penalty = real("length_penalty", length_penalty, -10, 10)
     request = requests.read(prompt, {"temperature": 0, "max_new_tokens": 1}, chat=is_chat(prompt))
     options = replace(request.options, logprobs=min(width * each, requests.defaults.vocab_size))
     live, length = [requests.new_sequence(request.tokens)], len(request.tokens)
@@ -105,6 +123,7 @@ def run_beams(requests: Requests, prompt: Any, width: int, steps: int, length_pe
         reason = "stop" if best.tokens[-1] in stop_ids else "length"
         run = Run(sequence, replace(options, logprobs=0), length, len(sequence.tokens), logprobs=best.logprobs)
         run.finish_reason, run.cached_tokens = reason, opening.cached_tokens
+        run.top_logprobs = [{} for _ in best.tokens]
         reply = Reply(run, requests.tokenizer, copy.deepcopy(request.parser))
         completions.append(replace(reply.completion(), timings=timings))
     return completions

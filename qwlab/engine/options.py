@@ -5,6 +5,7 @@ import math
 import numbers
 import operator
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,7 +59,7 @@ class Defaults:
             if name in _NOT_YET:
                 raise RequestError(f"This release does not support the option {name}.")
             if name not in _NAMES:
-                close = difflib.get_close_matches(name, _NAMES, 1)
+                close = difflib.get_close_matches(str(name), _NAMES, 1)
                 advice = f"did you mean {close[0]}?" if close else f"the options are {', '.join(_NAMES)}."
                 raise RequestError(f"{name} is not an option; {advice}")
         values = {name: self.generation[name] for name in _FROM_CHECKPOINT if self.generation.get(name) is not None}
@@ -66,7 +67,7 @@ class Defaults:
             values["temperature"] = float(any(name in given for name in ("top_k", "top_p", "min_p")))
         values |= given
 
-        reals: dict[str, Any] = {name: _real(name, values[name], *_RANGES[name]) for name in _RANGES if name in values}
+        reals: dict[str, Any] = {name: real(name, values[name], *_RANGES[name]) for name in _RANGES if name in values}
         if reals.get("temperature", 1) < 1e-5:
             reals["temperature"] = 0.0
         top_k = whole("top_k", values.get("top_k", 0), -1)
@@ -110,10 +111,9 @@ class Defaults:
     def _bias(self, bias: Any) -> tuple[tuple[int, float], ...]:
         if not isinstance(bias, Mapping):
             raise RequestError("logit_bias must map token ids to numbers.")
-        ids = self.token_ids(
-            [int(id_) if isinstance(id_, str) and id_.isdecimal() else id_ for id_ in bias], "logit_bias"
-        )
-        amounts = (_real("a value of logit_bias", amount, -math.inf, 1e9) for amount in bias.values())
+        keys = [int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key for key in bias]
+        ids = self.token_ids(keys, "logit_bias")
+        amounts = (real("a value of logit_bias", amount, -math.inf, 1e9) for amount in bias.values())
         # Minus infinity bans a token. It is kept finite, so that banning them all still leaves a defined choice.
         return tuple((token, max(amount, -1e9)) for token, amount in zip(ids, amounts, strict=True))
 
@@ -121,14 +121,15 @@ class Defaults:
 def whole(name: str, value: Any, least: int, most: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
         bounds = f"{least} or more" if most == math.inf else f"from {least} to {most}"
-        raise RequestError(f"{name} must be a whole number, {bounds}; got {value!r}.")
+        raise RequestError(f"{name} must be a whole number, {bounds}; got {value!r:.80}.")
     return int(value)
 
 
-def _real(name: str, value: Any, least: float, most: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not least <= float(value) <= most:
-        raise RequestError(f"{name} must be a number from {least:g} to {most:g}; got {value!r}.")
-    return float(value)
+def real(name: str, value: Any, least: float, most: float) -> float:
+    with suppress(OverflowError):
+        if not isinstance(value, bool) and isinstance(value, numbers.Real) and least <= float(value) <= most:
+            return float(value)
+    raise RequestError(f"{name} must be a number from {least:g} to {most:g}; got {value!r:.80}.")
 
 
 def _flag(name: str, value: Any) -> bool:
@@ -140,5 +141,5 @@ def _flag(name: str, value: Any) -> bool:
 def _stops(stop: Any) -> tuple[str, ...]:
     stops = tuple(stop) if isinstance(stop, list | tuple | set) else (stop,)
     if not all(isinstance(text, str) and text for text in stops):
-        raise RequestError(f"stop must be a string or a list of strings, none of them empty; got {stop!r}.")
+        raise RequestError(f"stop must be a string or a list of strings, none of them empty; got {stop!r:.80}.")
     return stops

@@ -46,6 +46,8 @@ class Piece:
     reasoning: str
     tokens: list[int]
     finish_reason: str | None = None
+    logprobs: list[float] | None = field(default=None, repr=False)  # of `tokens`, if they were asked for
+    top_logprobs: list[dict[int, float]] | None = field(default=None, repr=False)
 
 
 class Reply:
@@ -62,12 +64,13 @@ class Reply:
 
     def piece(self) -> Piece:
         run = self.run
-        tokens = run.sequence.tokens[run.start + len(self.tokens) : run.limit]
+        seen, stop_ids = len(self.tokens), run.options.sampling.stop_ids
+        tokens = run.sequence.tokens[run.start + seen : run.limit]
         self.tokens += tokens
         text = reasoning = ""
         ending = run.finish_reason is not None and not self.ended
         if self._text:
-            text = "".join(self._text.push(token) for token in tokens if token not in run.options.sampling.stop_ids)
+            text = self._text.extend(tokens[:-1] if tokens and tokens[-1] in stop_ids else tokens)
             text += self._text.finish() if ending else ""
         if self._parser:
             pairs = [self._parser.push(text), *([self._parser.finish()] if ending else [])]
@@ -75,7 +78,8 @@ class Reply:
         self.ended |= ending
         self._content.append(text)
         self._reasoning.append(reasoning)
-        return Piece(text, reasoning, tokens, self._finish_reason() if ending else None)
+        logprobs = () if run.options.logprobs is None else (run.logprobs[seen:], run.top_logprobs[seen:])
+        return Piece(text, reasoning, tokens, self._finish_reason() if ending else None, *logprobs)
 
     def completion(self) -> Completion:
         """The run must have finished."""
@@ -92,7 +96,7 @@ class Reply:
             cached_tokens=run.cached_tokens,
             timings=timings(run, len(self.tokens)),
             logprobs=None if asked is None else run.logprobs,
-            top_logprobs=None if asked is None else run.top_logprobs if asked else [{} for _ in self.tokens],
+            top_logprobs=None if asked is None else run.top_logprobs,
             prompt_logprobs=run.prompt_logprobs if run.options.prompt_logprobs else None,
             error=str(run.error) if run.error else None,
         )

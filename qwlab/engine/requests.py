@@ -1,7 +1,6 @@
 """From a caller's prompt and options to a queued run, and the operations on parked sequences."""
 
-import itertools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from qwlab.cache.manager import CacheManager
@@ -36,10 +35,10 @@ def is_chat(prompt: object) -> bool:
 class Requests:
     """`read` and `prompt_ids` touch no shared state. The other methods need the loop's guard."""
 
-    def __init__(self, loop: Loop, tokenizer: Tokenizer, defaults: Defaults) -> None:
+    def __init__(self, loop: Loop, tokenizer: Tokenizer, defaults: Defaults, ids: Iterator[int]) -> None:
         self.loop, self.tokenizer, self.defaults = loop, tokenizer, defaults
         self.plan, self._positions = loop.worker.plan, loop.worker.model.spec.max_positions
-        self.sessions, self._ids = Sessions(), itertools.count()
+        self.sessions, self._ids = Sessions(), ids
 
     @property
     def cache(self) -> CacheManager:
@@ -65,8 +64,8 @@ class Requests:
             advice = f"Raise MAX_SEQUENCE_LENGTH; up to {plan.longest_possible:,} fits"
         else:
             advice = (
-                f"The pool has room for {plan.longest_possible:,}: raise NUM_GPU_BLOCKS or MAX_GPU_MEMORY_GB, whichever "
-                "limits it, and MAX_SEQUENCE_LENGTH if it is set"
+                f"The pool has room for {plan.longest_possible:,}: raise NUM_GPU_BLOCKS or MAX_GPU_MEMORY_GB, "
+                "whichever limits it, and MAX_SEQUENCE_LENGTH if it is set"
             )
         raise BudgetError(
             f"{length:,} tokens{' and a reply' * reply} do not fit in the longest sequence, which is "
@@ -96,10 +95,10 @@ class Requests:
             raise RequestError("Stop strings need a tokenizer, and this model has none. Use stop_token_ids.")
         return options
 
-    def submit(self, request: Request, on_finish: Callable[[Run], None] | None = None) -> Reply:
+    def submit(self, request: Request, on_finish: Callable[[], None] | None = None) -> Reply:
         """Queue a sequence that nobody else knows. When it ends it is freed, or kept for its session."""
         sequence, session_id = self.new_sequence(request.tokens), request.session_id
-        if session_id is not None and self.loop.eager is None:
+        if session_id is not None and not self.loop.eager:
             self.sessions.resume(session_id, sequence, self.cache)
 
         def finished(run: Run) -> None:
@@ -109,7 +108,7 @@ class Requests:
             else:
                 self.sessions.keep(session_id, sequence, self.cache)
             if on_finish:
-                on_finish(run)
+                on_finish()
 
         run = self.new_run(sequence, request.options)
         run.marks, run.on_finish = request.marks, finished

@@ -19,6 +19,7 @@ class Scheduler:
         self.running: list[Run] = []  # oldest first
         self.private = False  # hooks may be editing activations
         self.paused = False  # between reaching the high watermark and falling to the low one
+        self.step_size = 0  # tokens in the latest step
         self._step_tokens, self._high, self._low = plan.step_tokens, config.high_watermark, config.low_watermark
         self._seats = list(range(plan.seats - 1, -1, -1))
         self._refused: Run | None = None  # found no room; not worth asking again until somebody leaves
@@ -27,15 +28,18 @@ class Scheduler:
     def schedule(self) -> tuple[Step, list[Run]]:
         """The next step, which may have no rows, and the run behind each row."""
         rows: dict[Run, Row] = {}
+        page_size = self.cache.page_size
         for run in self.running:  # preemption only shortens the part not yet visited
-            if run.prompt_end <= run.scheduled <= run.limit - 2 and self._has_page(run):
-                rows[run] = self._row(run, None)
+            if run.prompt_end <= run.scheduled <= run.limit - 2:
+                if run.scheduled < run.pages_sent * page_size or self._has_page(run):
+                    rows[run] = self._row(run, None)
         room, most_rows = self._step_tokens - len(rows), len(rows) + MAX_PROMPT_ROWS
         reading = (run for run in list(self.running) if run.scheduled < run.prompt_end)
         while room > 0 and len(rows) < most_rows and (reader := next(reading, None) or self._admit()):
             end = self._piece_end(reader, room)
             room -= end - reader.scheduled
             rows[reader] = self._row(reader, reader.sequence.tokens[reader.scheduled : end])
+        self.step_size = self._step_tokens - room
         if not rows:
             return Step([]), []
         if self.private:
@@ -115,7 +119,7 @@ class Scheduler:
         assert run.seat is not None
         sequence = run.sequence
         row = Row(run.seat, run.scheduled, tokens, top_logprobs=run.options.logprobs or 0)
-        run.scheduled += row.n
+        run.scheduled += len(tokens) if tokens else 1
         if run.pages_sent < len(pages := sequence.cache.pages):
             row.first_page, row.pages, run.pages_sent = run.pages_sent, pages[run.pages_sent :], len(pages)
         if tokens is None:

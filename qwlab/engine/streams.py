@@ -2,11 +2,10 @@
 
 import asyncio
 import time
-from typing import Any, Generic, Self, TypeVar
-
-from tqdm import tqdm
+from typing import Generic, Self, TypeVar
 
 from qwlab.engine.loop import Loop
+from qwlab.engine.progress import Bar
 from qwlab.engine.replies import Completion, Piece, Reply
 from qwlab.engine.sequence import Run
 
@@ -38,8 +37,8 @@ class Stream(Generic[Item]):
 
     async def __anext__(self) -> Item:
         try:
-            item = await asyncio.to_thread(self._pull)
-        except asyncio.CancelledError:
+            item: Item | None = await asyncio.wrap_future(self._loop.pump.ask(self._poll, self._loop.step))
+        except BaseException:
             self.close()
             raise
         if item is None:
@@ -61,35 +60,44 @@ class Stream(Generic[Item]):
     def __del__(self) -> None:
         self.close()
 
+    def _poll(self) -> tuple[bool, Item | None]:
+        """Whether the wait is over, and the item, which is None at the end. Called under the guard."""
+        if self._closed:
+            return True, None
+        if (item := self._take()) is not None:
+            return True, item
+        if self._run.finish_reason is None:
+            return False, None
+        self._closed = True
+        if self._run.error:
+            raise self._run.error
+        return True, None
+
     def _pull(self) -> Item | None:
         run, bar, since = self._run, None, time.perf_counter()
         try:
-            while not self._closed:
+            while True:
                 with self._loop.guard.hold():
-                    if (item := self._take()) is not None:
-                        return item
-                    if run.finish_reason is not None:
-                        self._closed = True
-                        if run.error:
-                            raise run.error
-                        break
-                    self._loop.step()
-                if bar or (run.scheduled < run.prompt_end and time.perf_counter() - since > PATIENCE_S):
-                    bar = _advance(bar, run)
+                    over, item = self._poll()
+                    if not over:
+                        self._loop.step()
+                        over, item = self._poll()
+                if over:
+                    return item
+                done = run.sequence.cache.length
+                if run.seat is not None and done < run.prompt_end and time.perf_counter() - since > PATIENCE_S:
+                    if bar is None:
+                        bar = Bar(None, "Reading the prompt", run.prompt_end, initial=done, unit="tok", leave=False)
+                    bar.update(done - bar.n)
+                elif bar is not None:
+                    bar.close()
+                    bar = None
         except BaseException:
             self.close()
             raise
         finally:
-            if bar:
+            if bar is not None:
                 bar.close()
-        return None
-
-
-def _advance(bar: Any, run: Run) -> Any:
-    done = min(run.sequence.cache.length, run.prompt_end)
-    bar = bar or tqdm(desc="Reading the prompt", total=run.prompt_end, initial=done, unit="tok", leave=False)
-    bar.update(done - bar.n)
-    return bar
 
 
 class TokenStream(Stream[int]):

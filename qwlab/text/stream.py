@@ -32,12 +32,21 @@ class TextStream:
 
     def push(self, token: int) -> str:
         """The text that this token makes safe to show: whole characters that cannot be part of a stop string."""
-        token = operator.index(token)
-        if self.stopped or not self._tokenizer.has_text(token, skip_special_tokens=True):
+        return self.extend([operator.index(token)])
+
+    def extend(self, tokens: Sequence[int]) -> str:
+        """As `push` for each of them."""
+        if self.stopped:
             return ""
-        data = self._tokenizer.token_bytes(token, first=self._first)
-        self._first = False
-        return self._release(self._utf8.decode(data), final=False)
+        head = b""
+        if self._first:
+            shown = (n for n, token in enumerate(tokens) if self._tokenizer.has_text(token, skip_special_tokens=True))
+            if (index := next(shown, None)) is None:
+                return ""
+            head, tokens = self._tokenizer.token_bytes(tokens[index], first=True), tokens[index + 1 :]
+            self._first = False
+        text = self._utf8.decode(head + self._tokenizer.reply_bytes(tokens))
+        return self._release(text, final=False) if self._stop else text
 
     def finish(self) -> str:
         """What was held back, now that no more tokens will come."""

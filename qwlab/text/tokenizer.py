@@ -7,7 +7,7 @@ that of the class that the config names, so it only loads folders that have no s
 import json
 import operator
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, SupportsIndex
@@ -27,6 +27,7 @@ class Tokenizer:
 
     def __init__(self, folder: Path) -> None:
         self.folder = Path(folder)
+        self._spelt: dict[int, bytes] = {}
 
     def __repr__(self) -> str:
         return f"Tokenizer({str(self.folder)!r})"
@@ -34,6 +35,11 @@ class Tokenizer:
     @cached_property
     def available(self) -> bool:
         return any((self.folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model"))
+
+    def load(self) -> None:
+        """Read the vocabulary now, if there is one, so that the first request does not wait for it."""
+        if self.available:
+            self.reply_bytes([0])
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """The ids of `text`, with what the tokenizer itself adds, such as a BOS."""
@@ -79,12 +85,19 @@ class Tokenizer:
             return alone.encode()
         return self._backend.decode([token, token], skip_special_tokens=False)[len(alone) :].encode()
 
+    def reply_bytes(self, tokens: Sequence[int]) -> bytes:
+        """What these add to a reply that has begun. Special tokens and spare ids add nothing."""
+        spelt = self._spelt
+        for token in set(tokens).difference(spelt):
+            spelt[token] = self.token_bytes(token) if self.has_text(token, skip_special_tokens=True) else b""
+        return b"".join(map(spelt.__getitem__, tokens))
+
     @cached_property
     def eos_ids(self) -> tuple[int, ...]:
         """The tokenizer's own end-of-sequence id, if it names one."""
         if not self.available or not (eos := self.special_tokens.get("eos_token")):
             return ()
-        # The config usually lists the id, which spares a run on ids alone from loading the vocabulary.
+        # The config usually lists the id, which spares loading the vocabulary.
         listed = tuple(token for token, entry in self._added_tokens.items() if entry["content"] == eos)
         if listed:
             return listed
