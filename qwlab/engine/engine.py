@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     import numpy
 
     from qwlab.model.decoder import Decoder
+    from qwlab.server.server import Server
 
 Prompt = str | Iterable[int]
 Messages = Iterable[Mapping[str, Any]]
@@ -46,6 +47,7 @@ class InferenceEngine:
         self._requests: Requests | None = None
         self._tokenizer: Tokenizer | None = None
         self._sequences: dict[int, Sequence] = {}
+        self._servers: list[Server] = []
 
     def initialize(self) -> Self:
         """Load the model and set its memory aside. A ready engine does nothing; a closed one loads again."""
@@ -74,6 +76,8 @@ class InferenceEngine:
 
     def close(self) -> None:
         """Give back all memory but the CUDA context. Completions, the trace and the tokenizer stay usable."""
+        while self._servers:
+            self._servers.pop().close(0)
         with self._guard.hold():
             requests, self._requests, self._closed = self._requests, None, True
             self._sequences.clear()
@@ -178,6 +182,14 @@ class InferenceEngine:
     ) -> list[Completion]:
         """`width` completions, best first by their log-probability over length ** length_penalty."""
         return run_beams(self._ready(), prompt, width, max_new_tokens, length_penalty)
+
+    def serve(self, host: str = "127.0.0.1", port: int = 8000, **settings: Any) -> "Server":
+        """Answer OpenAI's API in the background, until the result or the engine is closed. `Server` lists settings."""
+        from qwlab.server.server import Server
+
+        server = Server(self, host, port, **settings)
+        self._servers.append(server)
+        return server
 
     @contextmanager
     def eager(self, *, kernels: bool = True) -> Iterator[None]:
