@@ -129,7 +129,7 @@ def test_padding_writes_to_no_live_memory(start, overlap):
     class Replayed(dict):
         def __getitem__(self, shape):
             self[shape] = None
-            return SimpleNamespace(replay=lambda: worker._forward(graphs._words, shape, worker.ops))
+            return SimpleNamespace(replay=lambda: worker.forward(graphs._words, shape, worker.ops))
 
     before, graphs = held(), Graphs(worker.plan, worker.device)
     worker.graphs, graphs._graphs = graphs, Replayed({None: None})
