@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: run lab test lint setup
+.PHONY: run lab test lint notebooks setup
 
 run: $(READY)
 	$(BIN)/qwlab chat "What is a neural network? Answer briefly." --temperature 0 --max-new-tokens 128
@@ -18,6 +18,11 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Runs the notebooks and saves their outputs in place.
+notebooks: $(READY)
+	$(BIN)/jupyter nbconvert --execute --inplace --ExecutePreprocessor.coalesce_streams=True \
+		--ExecutePreprocessor.record_timing=False --ExecutePreprocessor.store_widget_state=False notebooks/*.ipynb
 
 setup: $(READY)
 

@@ -1,12 +1,13 @@
 """Does a checkpoint give sense, and does the fast path give the plain torch path's answers?
 
-A misread file misleads both paths alike, and shows in the perplexity. A wrong kernel shows in the comparison.
+A misread file misleads both paths alike, and shows in the perplexity or in the weights. A wrong kernel shows in the
+comparison.
 """
 
 import math
 import random
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, is_dataclass
 from importlib.resources import files
 from typing import Any
 
@@ -15,17 +16,21 @@ import numpy as np
 from qwlab.engine.engine import InferenceEngine
 from qwlab.engine.options import whole
 from qwlab.errors import BudgetError, EngineError
-from qwlab.lab.layer_check import PHASES, Layers, Recording
+from qwlab.lab.layer_check import PHASES, Layers, Recording, layers_of
 from qwlab.lab.synthetic import MARKER
+from qwlab.ops.quant import QuantWeight
 from qwlab.report import Report
 
 __all__ = ["Check", "run_check"]
 
-MAX_PERPLEXITY = 40.0
+MAX_PERPLEXITY = 40.0  # SmolLM2-135M has 8.2 on the bundled text, and 9.9 when rounded to 4 bits
+# A trained matrix averages zero, and a wrong zero point moves that by whole steps. Perplexity alone can miss it where
+# only some matrices are quantised.
+MAX_WEIGHT_OFFSET = 0.5
 MAX_KL = {"float32": 1e-5, "float16": 0.02, "bfloat16": 0.02}
 MAX_LAYER_ERROR = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.05}
 
-MIN_TOKENS, RANDOM_TOKENS, REPLY_TOKENS = 16, 512, 128
+MIN_TOKENS, RANDOM_TOKENS, REPLY_TOKENS, SAMPLED_EXPERTS = 16, 512, 128, 4
 # The estimate of KL needs tokens drawn from the model's own distribution, whatever its generation_config.json says.
 _PLAIN_SAMPLING: dict[str, Any] = {
     "temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1, "presence_penalty": 0,
@@ -57,7 +62,7 @@ class Check(Report):
         return not self.problems
 
     def headline(self) -> str:
-        return "\n".join([*self.notes, *([f"FAILED: {problem}" for problem in self.problems] or ["PASSED."])])
+        return "\n".join([*([f"FAILED: {problem}" for problem in self.problems] or ["PASSED."]), *self.notes])
 
     def records(self) -> list[dict[str, Any]]:
         return [{**vars(figure), "passed": figure.passed} for figure in self.figures]
@@ -113,7 +118,14 @@ def run_check(
         error, name = max((layer.errors[phase], layer.name) for layer in layers.layers)
         worst.append(Figure(f"worst layer error, {phase}", error, limit, f"({name})"))
 
-    problems = []
+    problems, offsets = [], _weight_offsets(engine)
+    if shifted := [offset for offset in offsets if not offset.passed]:
+        problems.append(
+            f"The 4-bit weights of {len(shifted)} of {len(offsets)} layers are off centre, first in "
+            f"{shifted[0].where.strip('()')} by {shifted[0].value:.2f} steps. The zero points are wrong: compare "
+            "checkpoint_format (gptq or gptq_v2) and sym in config.json with how the file was written."
+        )
+    centring = sorted(offsets, key=lambda offset: offset.value)[-1:]
     if not sense.passed:
         problems.append(
             f"A perplexity of {sense.value:.3g} on simple English is nonsense. Plain torch gives it too, so suspect "
@@ -127,7 +139,7 @@ def run_check(
             "The fast path's answers differ from plain torch's, yet no single layer does. Suspect the head, the "
             "sampler, the CUDA graphs, or rounding that grows through the layers."
         )
-    return Check(notes, (sense, *fast, *worst), layers, tuple(problems))
+    return Check(notes, (*centring, sense, *fast, *worst), layers, tuple(problems))
 
 
 def _choose_text(engine: InferenceEngine, most: int | None) -> tuple[list[int], bool, tuple[str, ...]]:
@@ -155,6 +167,27 @@ def _choose_text(engine: InferenceEngine, most: int | None) -> tuple[list[int], 
     if unjudged := [reason for reason, holds in reasons.items() if holds]:
         notes.append(f"Whether the model gives sense is not judged: {'; '.join(unjudged)}.")
     return text, not unjudged, tuple(notes)
+
+
+def _weight_offsets(engine: InferenceEngine) -> list[Figure]:
+    """For each layer with 4-bit matrices, the furthest that the mean of one is from zero, in quantisation steps."""
+    figures = []
+    for name, (_, module) in layers_of(engine).items():
+        matrices = [matrix for matrix in _quantised(module.weights) if matrix.bits == 4]
+        if means := [abs(m.dequantize().mean().item()) / (m.scales.abs().mean().item() or 1) for m in matrices]:
+            figures.append(Figure("worst mean of 4-bit weights", max(means), MAX_WEIGHT_OFFSET, f"({name})"))
+    return figures
+
+
+def _quantised(weights: object) -> Iterator[QuantWeight]:
+    if isinstance(weights, QuantWeight):
+        if len(weights.shape) == 2:
+            yield weights
+        else:
+            yield from (weights[e] for e in range(0, weights.shape[0], -(-weights.shape[0] // SAMPLED_EXPERTS)))
+    elif isinstance(weights, tuple) or is_dataclass(weights):
+        for item in weights if isinstance(weights, tuple) else vars(weights).values():
+            yield from _quantised(item)
 
 
 def _perplexity(logprobs: np.ndarray) -> float:

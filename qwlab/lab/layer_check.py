@@ -51,15 +51,21 @@ class Layers(Report):
         return [{"layer": str(each), **{p: f"{e:.1e}" for p, e in each.errors.items()}} for each in self.layers]
 
 
+def layers_of(engine: InferenceEngine) -> dict[str, tuple[str, nn.Module]]:
+    """Each mixer's and feed-forward's path under `engine.model`, with its kind and its module, in order."""
+    return {
+        f"blocks.{index}.{part}": (getattr(kinds, part), getattr(block, part))
+        for index, (block, kinds) in enumerate(zip(engine.model.blocks, engine.model.spec.blocks, strict=True))
+        for part in ("mixer", "ffn")
+    }
+
+
 class Recording:
     """What the plain path's layers took and gave, on the host."""
 
     def __init__(self, engine: InferenceEngine) -> None:
         self._engine, self._batch = engine, list[Batch]()
-        self._modules: dict[str, tuple[str, nn.Module]] = {}
-        for index, (block, kinds) in enumerate(zip(engine.model.blocks, engine.model.spec.blocks, strict=True)):
-            for part in ("mixer", "ffn"):
-                self._modules[f"blocks.{index}.{part}"] = getattr(kinds, part), getattr(block, part)
+        self._modules = layers_of(engine)
         self._streams: dict[str, Tensor] = {}  # [input or output, position, hidden]
 
     @contextmanager
