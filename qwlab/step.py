@@ -79,6 +79,7 @@ class RowResult:
     top_logprobs: list[dict[int, float]] | None = None
     target_logprobs: list[float] | None = None
     failed: bool = False  # the logits were not finite
+    target_top_logprobs: list[dict[int, float]] | None = None
 
 
 @dataclass(slots=True)

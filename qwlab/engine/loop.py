@@ -140,6 +140,7 @@ class Loop:
         cache.advance(sequence.cache, sequence.cache.length + row.n)
         if outcome.target_logprobs:
             run.prompt_logprobs[row.start :] = outcome.target_logprobs
+            run.prompt_top_logprobs[row.start :] = outcome.target_top_logprobs or ()
         if run.options.logprobs is not None:
             run.logprobs += outcome.logprobs
             run.top_logprobs += outcome.top_logprobs or [{} for _ in outcome.tokens]

@@ -47,6 +47,7 @@ class Run:
     logprobs: list[float] = field(default_factory=list)
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
     prompt_logprobs: list[float] = field(default_factory=list)
+    prompt_top_logprobs: list[dict[int, float]] = field(default_factory=list)
     cached_tokens: int = 0
     finish_reason: str | None = None
     error: QwlabError | None = None

@@ -152,7 +152,7 @@ class Driver:
             update.top_logprobs = run.top_logprobs[sent : len(reply.tokens)]
             if not job.answered:
                 update.prompt_logprobs = run.prompt_logprobs
-                update.prompt_top_logprobs = getattr(run, "prompt_top_logprobs", [])
+                update.prompt_top_logprobs = run.prompt_top_logprobs
         if (parser := job.request.parser) and len(parser.tool_calls) > job.calls_sent:
             update.tool_calls, job.calls_sent = parser.tool_calls[job.calls_sent :], len(parser.tool_calls)
         if piece.finish_reason:

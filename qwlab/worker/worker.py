@@ -30,7 +30,7 @@ class Pending:
     graphed: bool = False
     chosen: Tensor | None = None
     top: tuple[Tensor, Tensor] | None = None
-    scores: dict[int, Tensor] = field(default_factory=dict)
+    scores: dict[int, list[Tensor]] = field(default_factory=dict)
     events: list[torch.cuda.Event] = field(default_factory=list)
     host_ms: float = 0.0
 
@@ -92,7 +92,8 @@ class Worker:
                 h = self.forward(upload(inputs.pack(inputs.shape), self.device), inputs.shape, ops)
                 for index, row, mine in zip(order, rows, h.split([row.n for row in rows]), strict=True):
                     if row.targets:
-                        pending.scores[index] = self._to_host(self._score(mine, row.targets, ops))
+                        scores = self._score(mine, row.targets, row.top_logprobs, ops)
+                        pending.scores[index] = [self._to_host(tensor) for tensor in scores]
             if count := len(inputs.sampled):
                 pending.chosen = self._to_host(self._chosen[:count])
             if top:
@@ -120,8 +121,11 @@ class Worker:
                     if top and pending.top:
                         ids, values = (table[line, :top].tolist() for table in pending.top)
                         result.top_logprobs = [dict(zip(ids, values, strict=True))]
-        for index, scores in pending.scores.items():
+        for index, (scores, *best) in pending.scores.items():
             results[index].target_logprobs = scores.tolist()
+            if best:
+                lines = zip(best[1].tolist(), best[0].tolist(), strict=True)
+                results[index].target_top_logprobs = [dict(zip(*line, strict=True)) for line in lines]
             results[index].failed |= bool(scores.isnan().any())
         return Result(results, device_ms, pending.graphed)
 
@@ -152,13 +156,18 @@ class Worker:
             for shape in shapes:
                 self.forward(upload(idle_words(shape), self.device), shape, ops)
             h = self.model.embedding[:SCORE_SLICE]
-            self._score(h, [0] * len(h), ops)
+            self._score(h, [0] * len(h), 0, ops)
 
-    def _score(self, h: Tensor, targets: list[int], ops: Ops) -> Tensor:
-        """In slices: the logits of 8,192 tokens would take 7.6 GiB."""
+    def _score(self, h: Tensor, targets: list[int], top: int, ops: Ops) -> list[Tensor]:
+        """The targets' values, then any `top` values and ids. In slices: 8,192 tokens' logits would take 7.6 GiB."""
+
+        def score(x: Tensor, wanted: Tensor) -> tuple[Tensor, ...]:
+            logprobs = self.model.logits(x, ops).log_softmax(-1)
+            return logprobs.gather(1, wanted)[:, 0], *(logprobs.topk(top) if top else ())
+
         ids = upload(targets, self.device).long()[:, None]
         pieces = zip(h[: len(targets)].split(SCORE_SLICE), ids.split(SCORE_SLICE), strict=True)
-        return torch.cat([self.model.logits(x, ops).log_softmax(-1).gather(1, wanted)[:, 0] for x, wanted in pieces])
+        return [torch.cat(column) for column in zip(*(score(*piece) for piece in pieces), strict=True)]
 
     def _to_host(self, tensor: Tensor) -> Tensor:
         host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=self.on_gpu)
