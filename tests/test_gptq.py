@@ -86,8 +86,8 @@ def test_bits_and_plain_modules_may_vary_and_the_head_may_be_quantised(tmp_path)
     (q, k, v), attention = weights.blocks[0].mixer.qkv.parts, model.model.layers[0].self_attn
     assert (q.bits, q.group, v.bits, v.group) == (4, 32, 8, 64)
     assert torch.equal(k, attention.k_proj.weight) and torch.equal(v.dequantize(), attention.v_proj.weight)
-    router, padding = weights.blocks[0].ffn.inputs.parts
-    assert torch.equal(router.dequantize(), model.model.layers[0].mlp.gate.weight)
+    router, padding = weights.blocks[0].ffn.inputs.parts[0].dequantize().split(8)
+    assert torch.equal(router, model.model.layers[0].mlp.gate.weight)
     assert torch.equal(padding, torch.zeros(8, 128))
     assert torch.equal(load(tmp_path, rank=1, ranks=2).head.parts[0].dequantize(), model.lm_head.weight[160:])
 

@@ -63,7 +63,7 @@ class InferenceEngine:
 
         from qwlab.loader.metadata import read_metadata
 
-        metadata, tokenizer = read_metadata(self.folder), Tokenizer(self.folder)
+        metadata, tokenizer = read_metadata(self.folder, config.quantize), Tokenizer(self.folder)
         tokenizer.load()
         stop_ids = {token for token in metadata.stop_ids + tokenizer.eos_ids if 0 <= token < metadata.spec.vocab_size}
         defaults = Defaults(metadata.spec.vocab_size, tuple(stop_ids), metadata.generation)

@@ -30,8 +30,6 @@ def refuse_unsupported(config: Config) -> None:
         raise ConfigError("This release runs on one device. Set TENSOR_PARALLEL_SIZE=1.")
     if config.speculation not in ("auto", "off"):
         raise ConfigError("This release has no speculative decoding. Set SPECULATION=off.")
-    if config.quantize:
-        raise ConfigError("This release does not quantise at load. Unset QUANTIZE, or use a GPTQ checkpoint.")
 
 
 def plan(config: Config | None = None) -> MemoryPlan:
@@ -40,7 +38,7 @@ def plan(config: Config | None = None) -> MemoryPlan:
 
     config = Config() if config is None else config
     refuse_unsupported(config)
-    metadata = read_metadata(find_model(config, weights=False)[1])
+    metadata = read_metadata(find_model(config, weights=False)[1], config.quantize)
     itemsize = 4 if choose_dtype(config, metadata.weight_bytes(4), config.device != "cpu") == "float32" else 2
     on_gpu = config.device in ("auto", "cuda")
     return plan_memory(

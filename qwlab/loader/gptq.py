@@ -9,7 +9,8 @@ from torch import Tensor
 
 from qwlab.errors import CheckpointError
 from qwlab.loader.checkpoint import DTYPES, Entry
-from qwlab.ops.quant import MAX_GROUP, MIN_GROUP, QuantWeight
+from qwlab.loader.sources import Form
+from qwlab.ops.quant import MAX_GROUP, QuantWeight
 
 
 class Packing(NamedTuple):
@@ -38,22 +39,15 @@ class Packed(NamedTuple):
     def inputs(self) -> int:
         return self.qweight.shape[0] * 32 // self.packing.bits
 
+    @property
+    def form(self) -> Form:
+        bits, group, sym, _, scale_dtype, _ = self.packing
+        return Form(bits, math.gcd(group, MAX_GROUP), not sym, DTYPES[scale_dtype])
+
     def needed(self) -> dict[str, Entry]:
         """What `repack` wants. A symmetric zero is always mid-range, and files disagree on how to store that."""
         entries = {"qweight": self.qweight, "scales": self.scales}
         return entries if self.packing.sym else entries | {"qzeros": self.qzeros}
-
-
-def allocate(module: Packed, shape: tuple[int, ...], columns: range, device: torch.device) -> QuantWeight:
-    """Room for `columns` of matrices packed like this one. `shape` is [out] or [experts, out]."""
-    packing = module.packing
-    group = math.gcd(packing.group, columns.start, columns.stop, MAX_GROUP)
-    if group < MIN_GROUP:
-        raise CheckpointError(f"{module.name} cannot be cut at inputs that are not multiples of 32. Use fewer devices.")
-    by_group = (*shape[:-1], len(columns) // group, shape[-1])
-    codes = torch.empty((*by_group, group * packing.bits // 16), dtype=torch.int16, device=device)
-    scales = torch.empty(by_group, dtype=DTYPES[packing.scale_dtype], device=device)
-    return QuantWeight(codes, scales, None if packing.sym else torch.empty_like(scales), None, packing.bits)
 
 
 def input_order(modules: list[Packed], g_idx: Tensor, columns: range) -> Tensor | None:

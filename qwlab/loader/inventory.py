@@ -11,6 +11,7 @@ from qwlab.loader.checkpoint import Checkpoint, Entry
 from qwlab.loader.gptq import Packed, Packing
 from qwlab.loader.layout import Shape, model_layout
 from qwlab.loader.metadata import Metadata
+from qwlab.loader.sources import Form, Plain, Source
 
 SKIPPED = re.compile(r"(model\.)?(language_model\.)?(mtp|visual)\.|.*\.rotary_emb\.inv_freq$")
 PREFIXES = ("model.language_model.", "model.")
@@ -21,12 +22,12 @@ class Stored(NamedTuple):
     """One linear module in the files."""
 
     name: str
-    weight: Entry | Packed
+    weight: Source | Packed
     bias: Entry | None
 
     @property
-    def packing(self) -> Packing | None:
-        return self.weight.packing if isinstance(self.weight, Packed) else None
+    def packing(self) -> Packing | Form | None:
+        return self.weight.packing if isinstance(self.weight, Packed) else self.weight.form
 
 
 class Inventory:
@@ -76,11 +77,11 @@ class Inventory:
         return entry
 
     def _linear(self, name: str, outputs: int, inputs: int) -> Stored:
-        weight: Entry | Packed
+        weight: Source | Packed
         if f"{name}.qweight" in self._left or f"{name}.scales" in self._left:
             weight = self._packed(name, outputs, inputs)
         else:
-            weight = self._take(f"{name}.weight", (outputs, inputs), FLOATS)
+            weight = Plain(self._take(f"{name}.weight", (outputs, inputs), FLOATS))
         biased = f"{name}.bias" in self._left or name.rpartition(".")[2] in self._metadata.biased
         return Stored(name, weight, self._take(f"{name}.bias", (outputs,), FLOATS) if biased else None)
 
@@ -121,7 +122,7 @@ class Inventory:
         if matrix == "gate_proj":
             self._left[name] = stack  # up_proj claims it next
         start = outputs if matrix == "up_proj" else 0
-        return [Stored(name, stack.item(expert).rows(start, start + outputs), None) for expert in range(count)]
+        return [Stored(name, Plain(stack.item(index).rows(start, start + outputs)), None) for index in range(count)]
 
     def _separate(self, pattern: str, count: int, outputs: int, inputs: int) -> list[Stored]:
         modules = [self._linear(pattern.format(expert), outputs, inputs) for expert in range(count)]
@@ -132,7 +133,7 @@ class Inventory:
 
 def _require_alike(first: Stored, other: Stored) -> None:
     """A layer's experts run as one stack, so they have to be stored in one way."""
-    kinds = [m.weight.packing if isinstance(m.weight, Packed) else m.weight.dtype for m in (first, other)]
+    kinds = [m.weight.packing if isinstance(m.weight, Packed) else str(m.weight) for m in (first, other)]
     if kinds[0] != kinds[1]:
         raise CheckpointError(
             f"A layer's experts must be stored alike, but {first.name} is {kinds[0]} and {other.name} is {kinds[1]}."

@@ -13,8 +13,9 @@ from qwlab.loader.checkpoint import Entry
 from qwlab.loader.gptq import Packed
 from qwlab.loader.inventory import Stored
 from qwlab.loader.reader import Reader
-from qwlab.ops.quant import Matrix, QuantWeight
-from qwlab.ops.weights import Projection
+from qwlab.loader.sources import Plain, Source
+from qwlab.ops.quant import MIN_GROUP, Matrix, QuantWeight
+from qwlab.ops.weights import Projection, named_tensors
 
 
 class Cut(NamedTuple):
@@ -44,50 +45,54 @@ def load_projection(reader: Reader, cuts: list[Cut], dtype: torch.dtype, *, mult
             runs.append(([cut], order))
 
     padding = -sum(len(cut.rows) for cut in cuts) % multiple
-    parts: list[Matrix] = []
-    for run, order in runs:
-        if run[0].module.packing:
-            parts.append(_load_quantized(reader, run, order))
-        else:
-            pieces = [(cut.module.weight, cut.rows) for cut in run if isinstance(cut.module.weight, Entry)]
-            parts.append(load_plain(reader, pieces, run[0].columns, dtype, padding if run is runs[-1][0] else 0))
-    if padding and cuts[-1].module.packing:
-        parts.append(torch.zeros(padding, len(cuts[0].columns), dtype=dtype, device=reader.device))
+    parts = [load_matrix(reader, run, dtype, order, padding if run is runs[-1][0] else 0) for run, order in runs]
     return Projection(tuple(parts), _load_bias(reader, cuts, padding, dtype))
 
 
-def load_plain(
-    reader: Reader, pieces: list[tuple[Entry, range]], columns: range, dtype: torch.dtype, padding: int = 0
-) -> Tensor:
-    outputs = sum(len(rows) for _, rows in pieces)
-    matrix = torch.empty(outputs + padding, len(columns), dtype=dtype, device=reader.device)
-    matrix[outputs:] = 0
+def load_matrix(
+    reader: Reader, cuts: list[Cut], dtype: torch.dtype, order: Tensor | None = None, padding: int = 0
+) -> Matrix:
+    """Cuts that take one form, as one matrix."""
+    outputs, columns = sum(len(cut.rows) for cut in cuts), cuts[0].columns
+    matrix = _allocate(cuts[0].module, (outputs + padding,), columns, dtype, reader.device)
+    for _, tensor in named_tensors(_rows(matrix, outputs, padding)):
+        tensor.zero_()
     start = 0
-    for entry, rows in pieces:
-        for batch in _batches(rows, reader.piece_bytes * entry.shape[0] // entry.size):
-            stored = entry.rows(batch.start, batch.stop)
-            matrix[start : start + len(batch)] = reader.tensor(stored)[:, columns.start : columns.stop]
+    for module, rows, _ in cuts:
+        weight = module.weight
+        whole = _read(reader, weight.needed()) if isinstance(weight, Packed) else {}
+        for batch in _batches(rows, _piece_weights(reader, weight) // len(columns)):
+            target = _rows(matrix, start, len(batch))
+            if isinstance(weight, Packed):
+                assert isinstance(target, QuantWeight)
+                gptq.repack(target, weight.packing, {kind: t[0] for kind, t in whole.items()}, order, batch, columns)
+            else:
+                _copy(target, weight.decode(_read(reader, weight.needed(batch)), batch, columns)[0])
             start += len(batch)
-    return matrix
+    return matrix if order is None or isinstance(matrix, Tensor) else replace(matrix, order=order.to(reader.device))
 
 
 def load_experts(reader: Reader, cuts: list[StackCut], dtype: torch.dtype) -> list[Matrix]:
     """A stack for each cut. They are read together, since an expert's matrices are neighbours in the file."""
     count = len(cuts[0].modules)
-    stacks = [_allocate_stack(cut, dtype, reader.device) for cut in cuts]
+    stacks = [_allocate(cut.modules[0], (count, len(cut.rows)), cut.columns, dtype, reader.device) for cut in cuts]
     orders: list[Tensor | None] = [None] * len(cuts)
     expert_bytes = sum(entry.size for cut in cuts for entry in _on_device(cut.modules[0], cut.rows).values())
-    for batch in _batches(range(count), reader.piece_bytes // expert_bytes):
+    size = reader.piece_bytes // expert_bytes
+    for modules, rows, columns in cuts:
+        size = min(size, _piece_weights(reader, modules[0].weight) // (len(rows) * len(columns)))
+    for batch in _batches(range(count), size):
         experts = slice(batch.start, batch.stop)
         batch_cuts = [cut._replace(modules=cut.modules[experts]) for cut in cuts]
         for index, (cut, stored) in enumerate(zip(batch_cuts, _read_experts(reader, batch_cuts), strict=True)):
-            stack = stacks[index]
-            if isinstance(stack, Tensor):
-                stack[experts] = stored["weight"][..., cut.columns.start : cut.columns.stop]
+            target, first = _view(stacks[index], experts), cut.modules[0].weight
+            if isinstance(first, Source):
+                _copy(target, first.decode(stored, cut.rows, cut.columns))
                 continue
+            assert isinstance(target, QuantWeight)
             packed = [module.weight for module in cut.modules if isinstance(module.weight, Packed)]
             order = gptq.input_order(packed, stored["g_idx"], cut.columns) if "g_idx" in stored else None
-            gptq.repack(_view(stack, experts), packed[0].packing, stored, order, cut.rows, cut.columns)
+            gptq.repack(target, first.packing, stored, order, cut.rows, cut.columns)
             if order is not None:
                 known = orders[index]
                 orders[index] = known = _identity(count, len(cut.columns)) if known is None else known
@@ -106,16 +111,31 @@ def with_orders_alike(gate: Matrix, up: Matrix) -> tuple[Matrix, Matrix]:
     return (replace(gate, order=identity), up) if gate.order is None else (gate, replace(up, order=identity))
 
 
-def _allocate_stack(cut: StackCut, dtype: torch.dtype, device: torch.device) -> Matrix:
-    shape, first = (len(cut.modules), len(cut.rows)), cut.modules[0].weight
-    if isinstance(first, Packed):
-        return gptq.allocate(first, shape, cut.columns, device)
-    return torch.empty(*shape, len(cut.columns), dtype=dtype, device=device)
+def _allocate(
+    module: Stored, shape: tuple[int, ...], columns: range, dtype: torch.dtype, device: torch.device
+) -> Matrix:
+    """Room for `columns` of matrices stored like this one. `shape` is [out] or [experts, out]."""
+    form = module.weight.form
+    if form is None:
+        return torch.empty(*shape, len(columns), dtype=dtype, device=device)
+    if form.within(columns).group < min(form.group, MIN_GROUP):
+        raise CheckpointError(f"{module.name} cannot be cut at inputs that are not multiples of 32. Use fewer devices.")
+    return form.within(columns).allocate((*shape, len(columns)), device)
+
+
+def _piece_weights(reader: Reader, weight: Source | Packed) -> int:
+    """How many weights to convert at once: a staging buffer's worth, or on a CPU what its cache can hold in fp32."""
+    if isinstance(weight, Packed):
+        return reader.piece_bytes
+    return reader.piece_bytes // (2 if isinstance(weight, Plain) or reader.device.type != "cpu" else 64)
+
+
+def _read(reader: Reader, entries: dict[str, Entry]) -> dict[str, Tensor]:
+    return reader.stacks({kind: [entry] for kind, entry in entries.items()}, {})
 
 
 def _on_device(module: Stored, rows: range) -> dict[str, Entry]:
-    weight = module.weight
-    return weight.needed() if isinstance(weight, Packed) else {"weight": weight.rows(rows.start, rows.stop)}
+    return module.weight.needed() if isinstance(module.weight, Packed) else module.weight.needed(rows)
 
 
 def _read_experts(reader: Reader, cuts: list[StackCut]) -> list[dict[str, Tensor]]:
@@ -137,21 +157,6 @@ def _read_experts(reader: Reader, cuts: list[StackCut]) -> list[dict[str, Tensor
         if tensors[key].any():
             raise CheckpointError(f"{name} or an expert beside it has a non-zero bias, which qwlab does not run.")
     return [{kind: tensor for (owner, kind), tensor in tensors.items() if owner == i} for i in range(len(cuts))]
-
-
-def _load_quantized(reader: Reader, cuts: list[Cut], order: Tensor | None) -> QuantWeight:
-    modules = [cut.module.weight for cut in cuts if isinstance(cut.module.weight, Packed)]
-    columns = cuts[0].columns
-    matrix = gptq.allocate(modules[0], (sum(len(cut.rows) for cut in cuts),), columns, reader.device)
-    start = 0
-    for module, cut in zip(modules, cuts, strict=True):
-        stacks = reader.stacks({kind: [entry] for kind, entry in module.needed().items()}, {})
-        stored = {kind: stack[0] for kind, stack in stacks.items()}
-        for rows in _batches(cut.rows, reader.piece_bytes // len(columns)):
-            target = _view(matrix, (slice(None), slice(start, start + len(rows))))
-            gptq.repack(target, module.packing, stored, order, rows, columns)
-            start += len(rows)
-    return matrix if order is None else replace(matrix, order=order.to(reader.device))
 
 
 def _load_bias(reader: Reader, cuts: list[Cut], padding: int, dtype: torch.dtype) -> Tensor | None:
@@ -183,9 +188,21 @@ def _identity(count: int, inputs: int) -> Tensor:
     return torch.arange(inputs, dtype=torch.int32, device="cpu").repeat(count, 1)
 
 
-def _view(weight: QuantWeight, index: slice | tuple[slice, slice]) -> QuantWeight:
-    zeros = None if weight.zeros is None else weight.zeros[index]
-    return QuantWeight(weight.codes[index], weight.scales[index], zeros, None, weight.bits)
+def _view(matrix: Matrix, index: slice | tuple[slice, slice]) -> Matrix:
+    if isinstance(matrix, Tensor):
+        return matrix[index]
+    zeros = None if matrix.zeros is None else matrix.zeros[index]
+    return QuantWeight(matrix.codes[index], matrix.scales[index], zeros, None, matrix.bits)
+
+
+def _rows(matrix: Matrix, start: int, count: int) -> Matrix:
+    rows = slice(start, start + count)
+    return _view(matrix, rows if isinstance(matrix, Tensor) else (slice(None), rows))
+
+
+def _copy(target: Matrix, source: Matrix) -> None:
+    for (_, to), (_, tensor) in zip(named_tensors(target), named_tensors(source), strict=True):
+        to.copy_(tensor)
 
 
 def _batches(items: range, size: int) -> Iterator[range]:

@@ -11,6 +11,7 @@ from qwlab.families import read_biased, read_spec, text_fields
 from qwlab.fields import Fields
 from qwlab.loader.files import read_json
 from qwlab.loader.layout import ROUTER_MULTIPLE, Shape, model_layout
+from qwlab.loader.rounding import rounded_form
 from qwlab.spec import ModelSpec
 
 # Quantisers leave these plain without saying so: the router, and projections with a handful of outputs.
@@ -43,6 +44,7 @@ class Metadata:
     quant: GptqSettings | None
     biased: frozenset[str]  # last names of the modules that must have a bias
     prefix: str  # of the text tensors' names, as far as the config can tell
+    quantize: str | None = None  # the QUANTIZE setting
 
     def weight_bytes(self, itemsize: int) -> int:
         """What `load_weights` will hold on one rank of one, when plain weights take `itemsize` bytes each."""
@@ -54,7 +56,9 @@ class Metadata:
                 total += shape[0] * itemsize
         if experts := self.spec.experts:
             outputs = experts.count + (2 * experts.shared_width + 1 if experts.shared_width else 0)
-            total += self.spec.count("experts") * (-outputs % ROUTER_MULTIPLE) * self.spec.hidden_size * itemsize
+            if padding := -outputs % ROUTER_MULTIPLE:
+                each = self._matrix_bytes("layers.0.mlp.gate", (padding, self.spec.hidden_size), itemsize)
+                total += self.spec.count("experts") * each
         return total
 
     def expected_quant(self, module: str) -> GptqSettings | None:
@@ -68,19 +72,20 @@ class Metadata:
     def _matrix_bytes(self, module: str, shape: Shape, itemsize: int) -> int:
         weights, quant = math.prod(shape), self.expected_quant(module)
         if quant is None:
-            return weights * itemsize
+            form = rounded_form(self.quantize, module, shape[-1])
+            return form.nbytes(weights) if form else weights * itemsize
         groups = weights // math.gcd(max(quant.group_size, 0), shape[-1], 128)
         order_bytes = weights // shape[-2] * 4 if quant.desc_act else 0
         return weights * quant.bits // 8 + groups * (2 if quant.sym else 4) + order_bytes
 
 
-def read_metadata(folder: Path | str) -> Metadata:
+def read_metadata(folder: Path | str, quantize: str | None = None) -> Metadata:
     folder = Path(folder)
-    generation, quantize = (
+    generation, gptq = (
         read_json(path) if path.exists() else {}
         for path in (folder / "generation_config.json", folder / "quantize_config.json")
     )
-    return parse_metadata(read_json(folder / "config.json"), generation, quantize)
+    return replace(parse_metadata(read_json(folder / "config.json"), generation, gptq), quantize=quantize)
 
 
 def parse_metadata(config: dict[str, Any], generation: dict[str, Any], quantize: dict[str, Any]) -> Metadata:

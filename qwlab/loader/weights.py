@@ -4,6 +4,7 @@ Mixers are split by head and feed-forwards by width, so the ranks' outputs add u
 vocabulary; the embedding, norms and routers are copied.
 """
 
+import logging
 import math
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -17,10 +18,12 @@ from tqdm import tqdm
 from qwlab.errors import CheckpointError, ConfigError
 from qwlab.loader.checkpoint import Checkpoint
 from qwlab.loader.inventory import Inventory, Stored
-from qwlab.loader.layout import EXPERT_MATRICES, ROUTER_MULTIPLE, joins_gate_and_up
-from qwlab.loader.matrices import Cut, StackCut, load_experts, load_plain, load_projection, with_orders_alike
+from qwlab.loader.layout import EXPERT_MATRICES, ROUTER_MULTIPLE, joins_gate_and_up, model_layout
+from qwlab.loader.matrices import Cut, StackCut, load_experts, load_matrix, load_projection, with_orders_alike
 from qwlab.loader.metadata import Metadata
 from qwlab.loader.reader import Reader
+from qwlab.loader.rounding import Rounded, rounded_form
+from qwlab.loader.sources import Plain, Source
 from qwlab.ops.quant import MAX_GROUP, MIN_GROUP
 from qwlab.ops.weights import (
     AttentionWeights,
@@ -51,6 +54,8 @@ def load_weights(
     _check_split(metadata.spec, ranks)
     with Checkpoint(Path(folder)) as checkpoint:
         inventory = Inventory(checkpoint, metadata)
+        if metadata.quantize:
+            _round_plain_modules(inventory, metadata)
         total = inventory.total_bytes
         with (
             ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS)) as pool,
@@ -63,6 +68,26 @@ def load_weights(
         torch.cuda.synchronize(device)
         torch.cuda.empty_cache()
     return weights
+
+
+def _round_plain_modules(inventory: Inventory, metadata: Metadata) -> None:
+    layout, uneven = model_layout(metadata.spec), []
+
+    def rounded(name: str, module: Stored, inputs: int) -> Stored:
+        if not isinstance(module.weight, Source) or module.weight.form:
+            return module
+        if form := rounded_form(metadata.quantize, name, inputs):
+            return module._replace(weight=Rounded(module.weight, form))
+        uneven.append(module.name)
+        return module
+
+    for name, (_, inputs) in layout.linears.items():
+        inventory.linears[name] = rounded(name, inventory.linears[name], inputs)
+    for name, (_, _, inputs) in layout.experts.items():
+        inventory.experts[name] = [rounded(name, module, inputs) for module in inventory.experts[name]]
+    if uneven:
+        message = "QUANTIZE leaves %d matrices plain, such as %s: their inputs are not a multiple of %d."
+        logging.getLogger("qwlab").warning(message, len(uneven), uneven[0], MIN_GROUP)
 
 
 def _check_split(spec: ModelSpec, ranks: int) -> None:
@@ -87,8 +112,9 @@ class _Builder:
 
     def model(self) -> ModelWeights:
         vocabulary, hidden = range(self.spec.vocab_size), range(self.spec.hidden_size)
-        entry = self.inventory.tensors["embed_tokens.weight"]
-        embedding = load_plain(self.reader, [(entry, vocabulary)], hidden, self.dtype)
+        table = Stored("embed_tokens", Plain(self.inventory.tensors["embed_tokens.weight"]), None)
+        embedding = load_matrix(self.reader, [Cut(table, vocabulary, hidden)], self.dtype)
+        assert isinstance(embedding, Tensor)
         rows = self.share(len(vocabulary))
         if "lm_head" in self.inventory.linears:
             head = self.by_output([("lm_head", rows)])

@@ -22,6 +22,7 @@ FORMATS = {
     "plain": None,
     "int4": {"bits": 4, "group": 128},
     "int4 zeros order": {"bits": 4, "group": 32, "zeros": True, "order": True},
+    "int8": {"bits": 8, "group": 128},
     "int8 zeros": {"bits": 8, "group": 64, "zeros": True},
 }
 
