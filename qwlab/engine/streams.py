@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from typing import Generic, Self, TypeVar
 
 from qwlab.engine.loop import Loop
@@ -19,6 +20,7 @@ class Stream(Generic[Item]):
 
     def __init__(self, loop: Loop, run: Run) -> None:
         self._loop, self._run, self._closed = loop, run, False
+        self.on_prompt: Callable[[int, int], None] | None = None  # told (tokens read, of); replaces the progress bar
 
     def _take(self) -> Item | None:
         """The next item if it is ready. Called under the guard."""
@@ -85,7 +87,10 @@ class Stream(Generic[Item]):
                 if over:
                     return item
                 done = run.sequence.cache.length
-                if run.seat is not None and done < run.prompt_end and time.perf_counter() - since > PATIENCE_S:
+                reading = run.seat is not None and done < run.prompt_end
+                if reading and self.on_prompt:
+                    self.on_prompt(done, run.prompt_end)
+                elif reading and time.perf_counter() - since > PATIENCE_S:
                     if bar is None:
                         bar = Bar(None, "Reading the prompt", run.prompt_end, initial=done, unit="tok", leave=False)
                     bar.update(done - bar.n)
