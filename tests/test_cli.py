@@ -53,8 +53,9 @@ def records(out):
 
 def test_help_loads_no_heavy_library():
     program = "import sys\nfrom qwlab.cli import main\ntry: main(['chat', '--help'])\nfinally: print(*sys.modules)"
-    words = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
-    assert "--max-gpu-memory-gb" in words
+    text, _, modules = subprocess.check_output([sys.executable, "-c", program], text=True).strip().rpartition("\n")
+    words = set(modules.split())
+    assert "--max-gpu-memory-gb" in text and "qwlab.cli" in words
     assert not words & {"torch", "triton", "transformers", "pandas", "matplotlib", "aiohttp", "prompt_toolkit", "mcp"}
 
 

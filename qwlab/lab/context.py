@@ -1,0 +1,209 @@
+"""The long-context profiler: how long a prompt takes to read, by chunk, by kind of layer and by op.
+
+Each length runs once as an ordinary request. The longest then runs again with a clock around every op. The engine
+stays usable, but other requests at the same time would be counted in.
+"""
+
+import random
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from qwlab.engine.engine import InferenceEngine
+from qwlab.engine.options import whole
+from qwlab.engine.trace import StepRecord
+from qwlab.errors import RequestError
+from qwlab.lab.layer_check import layers_of
+from qwlab.lab.profile import LIMITS, _cost
+from qwlab.lab.stored import Conditions, Stored, Table
+from qwlab.ops import Ops
+
+__all__ = ["ContextProfile", "profile_context"]
+
+NEW_TOKENS = 32
+QUESTION_TOKENS = 16  # at the end of a prompt, changed for the run that reuses the rest
+
+Progress = Callable[[str, int, int], None]
+
+
+@dataclass(frozen=True, repr=False)
+class ContextProfile(Stored):
+    """An op's `limit_ms` is what its bytes or its arithmetic, whichever takes longer, need at the two rates here."""
+
+    bytes_per_s: float
+    flops: float
+    lengths: Table
+    chunks: Table  # length, context (after the chunk), tokens, ms
+    ops: Table  # of the longest prompt: context, tokens, layer, op, calls, ms, limit_ms
+
+    def headline(self) -> str:
+        return f"{self._source}."
+
+    def records(self) -> Table:
+        return self.lengths
+
+    def by_op(self) -> Any:
+        """A DataFrame of each op's total over the longest prompt, the slowest first."""
+        import pandas
+
+        if not self.ops:
+            raise RequestError("This profile has no times by op. Run it with ops=True, and to its end.")
+        totals = pandas.DataFrame(self.ops).groupby(["layer", "op"])[["calls", "ms", "limit_ms"]].sum()
+        totals["% of time"], totals["% of limit"] = 100 * totals.ms / totals.ms.sum(), 100 * totals.limit_ms / totals.ms
+        return totals.sort_values("ms", ascending=False)
+
+
+def profile_context(
+    engine: InferenceEngine, lengths: Iterable[int], *, ops: bool = True, progress: Progress | None = None
+) -> ContextProfile:
+    """Time a random prompt of each length. `progress(stage, tokens read, length)` is called after each chunk.
+
+    An interrupt carries what was finished as its `profile`.
+    """
+    if isinstance(lengths, str) or not isinstance(lengths, Iterable) or not (lengths := list(lengths)):
+        raise RequestError("Give a list of prompt lengths, such as [8_192, 200_000].")
+    lengths = sorted({whole("A length", length, 2 * QUESTION_TOKENS) for length in lengths})
+    engine._ready().check_length(lengths[-1], NEW_TOKENS)
+    conditions, tell = Conditions.of(engine), progress or (lambda *_: None)
+    profile = ContextProfile(conditions, *_limits(engine, conditions), [], [], [])
+    draw = partial(random.Random().choices, range(engine.model.spec.vocab_size))
+    try:
+        _run(engine, draw(k=QUESTION_TOKENS), 2, None)  # the first request of a process or a thread is slower
+        for length in lengths:
+            prompt = draw(k=length)
+            first, decode, chunks = _run(engine, prompt, NEW_TOKENS, partial(tell, f"Reading {length:,} tokens"))
+            prompt[-QUESTION_TOKENS:] = draw(k=QUESTION_TOKENS)
+            again, _, rest = _run(engine, prompt, 1, partial(tell, f"Reusing {length:,} tokens"))
+            profile.chunks.extend(
+                {"length": length, "context": step.context, "tokens": step.prompt_tokens, "ms": step.step_ms}
+                for step in chunks
+            )
+            profile.lengths.append(
+                {
+                    "length": length,
+                    "first_token_s": first,
+                    "prefill_tokens_per_s": length / first,
+                    "decode_tokens_per_s": (NEW_TOKENS - 1) / decode,
+                    "reused_tokens": length - sum(step.prompt_tokens for step in rest),
+                    "reused_first_token_s": again,
+                }
+            )
+        if ops:
+            with _Clock(engine, profile.bytes_per_s, profile.flops).running() as clock:
+                _run(engine, draw(k=lengths[-1]), 1, partial(tell, f"Timing each op at {lengths[-1]:,} tokens"))
+            profile.ops.extend(clock.rows())
+    except KeyboardInterrupt as interrupt:
+        interrupt.profile = profile  # type: ignore[attr-defined]
+        raise
+    return profile
+
+
+def _run(
+    engine: InferenceEngine, prompt: list[int], new: int, progress: Callable[[int, int], None] | None
+) -> tuple[float, float, list[StepRecord]]:
+    """Seconds to the first token and from there to the last, and the steps that read the prompt."""
+    started = time.perf_counter()
+    seq_id = engine.create_sequence(prompt)
+    try:
+        stream = engine.generate(seq_id, new, temperature=0, ignore_eos=True)
+        stream.on_prompt = progress
+        times = [time.perf_counter() for _ in stream]
+    finally:
+        engine.free(seq_id)
+    since = started - engine.trace.started
+    chunks = [step for step in list(engine.trace.steps) if step.time_s > since and step.prompt_tokens]
+    return times[0] - started, times[-1] - times[0], chunks
+
+
+class _Clock:
+    """Marks the device's own time before and after every op of the layers, and reads the marks at the end."""
+
+    def __init__(self, engine: InferenceEngine, bytes_per_s: float, flops: float) -> None:
+        self._engine, self._rates, self._device = engine, (bytes_per_s, flops), engine.model.embedding.device
+        self._layer: str | None = None
+        self._context = self._tokens = self._place = 0
+        self._costs: dict[tuple[str, int], tuple[str, int, int]] = {}
+        self._calls: dict[tuple[int, int, str, str], list[tuple[Any, Any, float]]] = defaultdict(list)
+
+    @contextmanager
+    def running(self) -> Iterator["_Clock"]:
+        model, loop = self._engine.model, self._engine._ready().loop
+        plain = loop.worker.ops
+        names = [field.name for field in fields(Ops) if field.name not in ("name", "compiling")]
+        timed = replace(plain, **{name: partial(self._time, name, getattr(plain, name)) for name in names})  # type: ignore[arg-type]
+        with ExitStack() as stack:
+            stack.enter_context(
+                model.blocks[0].register_forward_pre_hook(lambda _, args: self._new_chunk(len(args[0])))
+            )
+            for kind, layer in layers_of(self._engine).values():
+                stack.enter_context(layer.register_forward_pre_hook(partial(self._enter, kind)))
+                stack.enter_context(layer.register_forward_hook(partial(self._enter, None)))
+            loop.eager.append(timed)
+            stack.callback(loop.eager.remove, timed)
+            yield self
+
+    def rows(self) -> Table:
+        return [
+            dict(zip(("context", "tokens", "layer", "op"), key, strict=True))
+            | {
+                "calls": len(calls),
+                "ms": sum(_between(start, end) for start, end, _ in calls),
+                "limit_ms": sum(limit for *_, limit in calls),
+            }
+            for key, calls in self._calls.items()
+        ]
+
+    def _new_chunk(self, tokens: int) -> None:
+        self._context, self._tokens, self._costs = self._context + tokens, tokens, {}
+
+    def _enter(self, kind: str | None, *_: object) -> None:
+        self._layer, self._place = kind, 0
+
+    def _time(self, name: str, op: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        if self._layer is None:
+            return op(*args, **options)
+        # Working out a cost waits for the device, so only a chunk's first layer of each kind does it.
+        key = self._layer, self._place
+        label, size, work = self._costs[key] = self._costs.get(key) or _cost(name, *args)
+        self._place += 1
+        start, result, end = _mark(self._device), op(*args, **options), _mark(self._device)
+        limit_ms = 1000 * max(size / self._rates[0], work / self._rates[1])
+        self._calls[self._context, self._tokens, self._layer, label].append((start, end, limit_ms))
+        return result
+
+
+def _mark(device: torch.device) -> Any:
+    if device.type == "cuda":
+        return torch.cuda.current_stream(device).record_event(torch.cuda.Event(enable_timing=True))
+    if device.type == "mps":
+        torch.mps.synchronize()
+    return time.perf_counter()
+
+
+def _between(start: Any, end: Any) -> float:
+    if isinstance(start, float):
+        return (end - start) * 1000
+    end.synchronize()
+    return float(start.elapsed_time(end))
+
+
+def _limits(engine: InferenceEngine, conditions: Conditions) -> tuple[float, float]:
+    """Bytes and operations a second: a known card's, or else the best of a few plain copies and large products."""
+    if known := next((pair for card, pair in LIMITS.items() if card in conditions.machine), None):
+        return known
+    like = engine.model.embedding
+    side = 4096 if like.is_cuda else 1024
+    matrix, source = torch.randn(side, side, dtype=like.dtype, device=like.device), like.new_zeros(2**25)
+    target = torch.empty_like(source)
+
+    def seconds(work: Callable[[], object]) -> float:
+        marks = [(_mark(like.device), work() is None, _mark(like.device)) for _ in range(4)]
+        return min(_between(start, end) for start, _, end in marks) / 1000
+
+    return 2 * source.nbytes / seconds(lambda: target.copy_(source)), 2 * side**3 / seconds(lambda: matrix @ matrix.T)

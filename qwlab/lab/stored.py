@@ -1,0 +1,105 @@
+"""Measurements that carry their conditions, and can be saved and drawn again without the machine that made them."""
+
+import datetime
+import json
+import platform
+import re
+from dataclasses import asdict, dataclass, fields
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from qwlab.engine.engine import InferenceEngine
+from qwlab.errors import ConfigError
+from qwlab.lab.synthetic import MARKER
+from qwlab.report import Report
+
+VERSION = 1
+
+Table = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Conditions:
+    model: str
+    weights: str  # real or random
+    machine: str
+    dtype: str
+    kernels: str
+    date: str
+    versions: dict[str, str]
+
+    @classmethod
+    def of(cls, engine: InferenceEngine) -> Self:
+        engine.memory()  # raises unless the engine is ready
+        status, folder = engine.status(), engine.folder
+        assert folder and status.device and status.dtype and status.kernels
+        versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
+        return cls(
+            Path(status.model).resolve().name if Path(status.model).is_dir() else status.model,
+            "random" if (folder / MARKER).exists() else "real",
+            _processor() if status.device == "cpu" else status.device.partition(" (")[2][:-1] or status.device,
+            status.dtype,
+            status.kernels,
+            datetime.date.today().isoformat(),
+            versions | ({"triton": metadata.version("triton")} if status.kernels == "triton" else {}),
+        )
+
+    def __str__(self) -> str:
+        random = " (random weights)" * (self.weights == "random")
+        return f"{self.model}{random}, {self.dtype}, {self.kernels} ops\n{self.machine}"
+
+
+@dataclass(frozen=True, repr=False)
+class Stored(Report):
+    """A subclass adds fields of plain values. Those that are lists are tables, and are saved a row a line."""
+
+    conditions: Conditions
+
+    def save(self, path: Path | str) -> None:
+        path, content = Path(path), {"version": VERSION, "kind": type(self).__name__} | asdict(self)
+        lines = [f"{json.dumps(name)}: {_dump(value)}" for name, value in content.items()]
+        partial = path.with_name(f"{path.name}.partial")
+        try:
+            partial.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+            partial.replace(path)
+        except OSError as error:
+            raise ConfigError(f"Cannot write {path}: {error.strerror}.") from None
+
+    @classmethod
+    def load(cls, path: Path | str) -> Self:
+        try:
+            stored = json.loads(Path(path).read_bytes())
+            if stored["version"] > VERSION:
+                raise ConfigError(f"{path} was written by a later qwlab (format {stored['version']}). Upgrade.")
+            if stored["kind"] != cls.__name__:
+                raise ConfigError(f"{path} holds a {stored['kind']!s:.40}, not a {cls.__name__}.")
+            values = {field.name: _restore(stored[field.name]) for field in fields(cls)}
+            return cls(**values | {"conditions": Conditions(**stored["conditions"])})
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise ConfigError(f"{path} cannot be read as a {cls.__name__}: {error!r}") from None
+
+    @property
+    def _source(self) -> str:
+        return str(self.conditions).replace("\n", ", on ")
+
+
+def _dump(value: object) -> str:
+    if not (isinstance(value, list) and value):
+        return json.dumps(value)
+    rows = [list(value[0]), *([round(v, 4) if isinstance(v, float) else v for v in row.values()] for row in value)]
+    return "[\n" + ",\n".join(json.dumps(row, separators=(",", ":")) for row in rows) + "\n]"
+
+
+def _restore(value: Any) -> Any:
+    return [dict(zip(value[0], row, strict=True)) for row in value[1:]] if isinstance(value, list) else value
+
+
+def _processor() -> str:
+    table = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.+)", table.read_text()) if table.exists() else None
+    return (
+        f"CPU ({named[1] if named else platform.processor() or platform.machine()}), threads: {torch.get_num_threads()}"
+    )
