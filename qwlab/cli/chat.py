@@ -3,6 +3,7 @@
 import sys
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import Any
 
 from qwlab.cli.flags import add_options, read_options
@@ -13,6 +14,7 @@ from qwlab.config import Config
 from qwlab.engine.engine import InferenceEngine
 from qwlab.engine.replies import Completion, Piece
 from qwlab.errors import QwlabError, RequestError
+from qwlab.server.mcp import MAX_ROUNDS, McpTools, tool_message
 
 HELP = "Ctrl-C stops a reply. /undo forgets the last turn, /clear all of them, and /exit or Ctrl-D leaves."
 
@@ -25,6 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--system", metavar="TEXT", help="a system message")
     parser.add_argument("--thinking", action=BooleanOptionalAction, help="for models that can think before answering")
+    parser.add_argument("--mcp-config", metavar="FILE", help="an mcp.json, whose tools the model may use")
     add_options(parser)
 
 
@@ -34,8 +37,12 @@ def run(config: Config, args: Namespace) -> int:
     if args.message is not None and not args.message.strip():
         raise RequestError("The message is empty.")
     parts = [read_prompt(name) for name in files] + [args.message] * (args.message not in (None, STDIN))
-    with InferenceEngine(config) as engine:
+    with (
+        nullcontext() if args.mcp_config is None else McpTools(args.mcp_config) as mcp,
+        InferenceEngine(config) as engine,
+    ):
         conversation = Conversation(engine, args.system, parts, read_options(args) | {"thinking": args.thinking})
+        conversation.mcp = mcp
         if interactive:
             note(f"{describe_engine(engine)}\n{HELP}", dim=True)
             conversation.converse()
@@ -53,6 +60,7 @@ class Conversation:
         self.engine, self.opening, self.options = engine, opening, options
         self.system = [{"role": "system", "content": system}] if system else []
         self.turns: list[list[dict[str, Any]]] = []
+        self.mcp: McpTools | None = None
 
     def converse(self) -> None:
         read_line = line_reader()
@@ -79,10 +87,21 @@ class Conversation:
         """Show the reply as it comes. One that was stopped is remembered as far as it got."""
         user = {"role": "user", "content": "\n\n".join([*(() if self.turns else self.opening), *message])}
         messages = [*self.system, *(each for turn in self.turns for each in turn), user]
-        with self.engine.stream(messages, session_id="chat", **self.options) as stream:
-            show(stream)
-            reply = stream.completion
-        self.turns.append([user, {"role": "assistant", "content": reply.text}])
+        options = self.options | {"tools": (self.mcp and self.mcp.tools) or None}
+        rounds: list[dict[str, Any]] = []
+        for left in reversed(range(MAX_ROUNDS + 1)):
+            choice = {} if left else {"tool_choice": "none"}
+            with self.engine.stream(messages + rounds, session_id="chat", **options, **choice) as stream:
+                show(stream)
+                reply = stream.completion
+            if not (self.mcp and left and reply.finish_reason == "tool_calls"):
+                break
+            said = {"content": reply.text, "reasoning_content": reply.reasoning, "tool_calls": reply.tool_calls}
+            rounds.append({"role": "assistant", **said})
+            for call in reply.tool_calls:
+                note("Calling {name} with {arguments}".format(**call["function"]), dim=True)
+                rounds.append(tool_message(call, self.mcp.call(**call["function"])))
+        self.turns.append([user, *rounds, {"role": "assistant", "content": reply.text}])
         note(describe_reply(reply), dim=True)
         return reply
 
