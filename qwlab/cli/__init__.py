@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from qwlab import __version__
-from qwlab.cli import bench, chat, check, complete, plan
+from qwlab.cli import bench, chat, check, complete, plan, serve
 from qwlab.cli.flags import add_settings, read_config
 from qwlab.cli.terminal import note
 from qwlab.errors import QwlabError
@@ -19,6 +19,7 @@ FAILED, INTERRUPTED, BROKEN_PIPE = 1, 130, 141
 COMMANDS = {
     "chat": (chat, "answer one message, or hold a conversation"),
     "complete": (complete, "continue prompts; only the replies go to standard output"),
+    "serve": (serve, "answer OpenAI's API over HTTP"),
     "plan": (plan, "say whether a model fits and how memory divides, without its weights"),
     "check": (check, "test that a checkpoint gives sense and that the fast path agrees with plain torch"),
     "bench": (bench, "measure prefill and decoding speed"),

@@ -3,9 +3,9 @@
 import argparse
 import os
 import signal
-import sys
 from contextlib import closing
 
+from qwlab.cli.terminal import count, note
 from qwlab.config import Config
 from qwlab.engine.engine import InferenceEngine
 from qwlab.errors import ConfigError
@@ -27,13 +27,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(config: Config, args: argparse.Namespace) -> int:
-    from qwlab.server.server import Server
-
     if not args.drain_seconds >= 0:
         raise ConfigError(f"--drain-seconds must be 0 or more; got {args.drain_seconds}.")
     with closing(InferenceEngine(config)) as engine:
-        server = Server(
-            engine,
+        server = engine.serve(
             args.host,
             args.port,
             api_key=(os.environ.get(KEY_VARIABLE) or None) if args.api_key is None else args.api_key,
@@ -50,12 +47,12 @@ def run(config: Config, args: argparse.Namespace) -> int:
             signals += 1
             server.close(args.drain_seconds if signals == 1 else 0, wait=False)
             if signals == 1:
-                print("Finishing the open requests. Signal again to stop at once.", file=sys.stderr, flush=True)
+                note("Finishing the open requests. Signal again to stop at once.")
 
         before = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
         try:
-            tools = f", with {len(server.tools)} MCP tools" if args.mcp_config else ""
-            print(f"Serving {server.model} at {server.base_url}{tools}", file=sys.stderr, flush=True)
+            tools = f", with {count(len(server.tools), 'MCP tool')}" if args.mcp_config else ""
+            note(f"Serving {server.model} at {server.base_url}{tools}")
             server.wait()
         finally:
             server.close(0)

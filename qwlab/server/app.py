@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from dataclasses import replace
@@ -27,6 +27,7 @@ BODY_TIMEOUT_S = 120.0
 CLIENT_LEFT = 499
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
+Adapters = Callable[[], Iterable[str]]  # their names, which may change while we serve
 Updates = AsyncGenerator[list[Update], None]
 Result = TypeVar("Result")
 
@@ -34,7 +35,10 @@ Result = TypeVar("Result")
 class Api:
     """Make it on the event loop that serves it."""
 
-    def __init__(self, requests: Requests, name: str, access: Access, mcp: McpTools | None, max_queue: int) -> None:
+    def __init__(
+        self, requests: Requests, name: str, adapters: Adapters, access: Access, mcp: McpTools | None, max_queue: int
+    ) -> None:
+        self._adapters = adapters
         self._requests, self._name, self._access, self._mcp, self._max_queue = requests, name, access, mcp, max_queue
         self._metrics, self._created, self._draining = Metrics(), int(time.time()), False
         self._driver = Driver(requests, self._metrics)
@@ -113,15 +117,23 @@ class Api:
         return web.Response(body=self._metrics.text(self._requests).encode(), headers={"Content-Type": CONTENT_TYPE})
 
     async def _models(self, request: web.Request) -> web.Response:
-        model = {"id": self._name, "object": "model", "created": self._created, "owned_by": "qwlab"}
+        model = {"object": "model", "created": self._created, "owned_by": "qwlab"}
         model["max_model_len"] = self._requests.plan.max_sequence_length
-        self._check_model(request.match_info.get("name", ""))
-        return _json(model if "name" in request.match_info else {"object": "list", "data": [model]})
+        if name := request.match_info.get("name"):
+            return _json({"id": await self._adapter_named(name) or self._name, **model})
+        names = [self._name, *await self._aside(False, self._adapters)]
+        return _json({"object": "list", "data": [{"id": name, **model} for name in names]})
 
-    def _check_model(self, name: str) -> None:
-        if name not in ("", self._name, PurePath(self._name).name):
-            message = f"The model {name!r:.100} is not loaded. Ask for {self._name!r}, or leave the name empty."
-            raise ApiError(message, 404, param="model", code="model_not_found")
+    async def _adapter_named(self, name: str) -> str | None:
+        """None for the model itself."""
+        if name in ("", self._name):
+            return None
+        if name in await self._aside(False, self._adapters):
+            return name
+        if name == PurePath(self._name).name:
+            return None
+        message = f"The model {name!r:.100} is not loaded. Ask for {self._name!r}, or leave the name empty."
+        raise ApiError(message, 404, param="model", code="model_not_found")
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
         task = asyncio.current_task()
@@ -133,7 +145,8 @@ class Api:
             data = await _body(request)
             long = len(data) > LONG_BODY_BYTES
             query = await self._aside(long, lambda: read_query(data, chat=request.path != "/v1/completions"))
-            self._check_model(query.model)
+            if adapter := await self._adapter_named(query.model):
+                query = replace(query, options=query.options | {"adapter": adapter})
             self._take_places(task, query.choices)
             answer, updates = await self._begin(query, long)
             async with aclosing(updates):
@@ -164,7 +177,8 @@ class Api:
             query, ours = offer_tools(query, self._mcp)
         choices = await self._aside(long, lambda: read_choices(self._requests, query))
         kind = ChatAnswer if query.chat else TextAnswer
-        answer = kind(query, self._name, self._requests.tokenizer, [choice.tokens for choice in choices])
+        name = query.options.get("adapter", self._name)
+        answer = kind(query, name, self._requests.tokenizer, [choice.tokens for choice in choices])
         if not (self._mcp and ours):
             return answer, self._driver.run(choices, query.n)
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from qwlab.engine.replies import Reply, timings
 from qwlab.engine.requests import Request, Requests
-from qwlab.errors import EngineError
+from qwlab.errors import EngineError, QwlabError
 from qwlab.server.metrics import Metrics
 
 
@@ -126,9 +126,14 @@ class Driver:
         for job in list(self._jobs) if ending else [job for _ in range(dropped) for job in self._dropped.popleft()]:
             self._end(job)
         unfinished = False
-        for job in self._jobs:
+        for job in list(self._jobs):
             if job.reply is None and (job.leader is None or job.leader.answered):
-                job.reply = self._requests.submit(job.request._replace(tokens=list(job.request.tokens)))
+                try:
+                    job.reply = self._requests.submit(job.request._replace(tokens=list(job.request.tokens)))
+                except QwlabError as error:  # such as an adapter that was removed meanwhile
+                    mail.append((job, error))
+                    job.answered = True
+                    self._end(job)
             unfinished = unfinished or (job.reply is not None and job.reply.run.finish_reason is None)
         if unfinished:
             self._requests.loop.step()

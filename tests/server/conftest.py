@@ -1,0 +1,51 @@
+import logging
+import shutil
+from types import SimpleNamespace
+
+import pytest
+
+from qwlab.lab.tiny import make_tiny
+
+pytest.register_assert_rewrite("tests.server.helpers")
+
+from tests.engine.helpers import HYBRID, assert_idle  # noqa: E402
+from tests.server.helpers import TEMPLATE, VOCAB, client_of, open_scripted  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    folder = make_tiny(tmp_path_factory.mktemp("served"), HYBRID, vocab_size=VOCAB, max_position_embeddings=2**18)
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    return folder
+
+
+@pytest.fixture
+def own_folder(folder, tmp_path):
+    return shutil.copytree(folder, tmp_path / "model")
+
+
+@pytest.fixture
+def serve(folder, caplog):
+    """Starts servers, and ends by checking that nothing leaked and that no error was logged."""
+    started = []
+
+    def serve(model=folder, *, settings=None, **options):
+        engine, worker = open_scripted(model, **{"max_sequence_length": 4096} | (settings or {}))
+        server = engine.serve(port=0, **options)
+        client = client_of(server.base_url, options.get("api_key", "none"))
+        started.append(SimpleNamespace(engine=engine, worker=worker, server=server, port=server.port, client=client))
+        return started[-1]
+
+    yield serve
+    for each in started:
+        each.client.close()
+        each.server.close()
+        if each.engine.status().state == "ready":
+            assert_idle(each.engine)
+        each.engine.close()
+    assert [record.getMessage() for record in caplog.get_records("call") if record.levelno >= logging.ERROR] == []
+
+
+@pytest.fixture
+def served(serve):
+    return serve()

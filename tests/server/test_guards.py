@@ -1,0 +1,172 @@
+"""Who may ask, how much, and what a bad request is told."""
+
+import gzip
+import json
+import threading
+
+import openai
+import pytest
+
+from qwlab import ConfigError
+from qwlab.server.protocol import MAX_BODY_BYTES, MAX_DEPTH
+from tests.engine.fake import IdleWorker
+from tests.engine.helpers import open_engine, user
+from tests.server.helpers import CHAT, TEXT, VOCAB, ask, client_of, metric, read, refusal, send, until
+
+GOOD = {"prompt": "Hi", "max_tokens": 2}
+HELLO = {"messages": [user("Hi")], "max_tokens": 2}
+PICTURE = [{"type": "image_url", "image_url": {"url": "picture.png"}}]
+BAD = [
+    (TEXT, b"", "not valid JSON"),
+    (TEXT, b'{"prompt": "Hi"', "not valid JSON"),
+    (TEXT, b'{"prompt": "\xff"}', "not valid JSON"),
+    (TEXT, b'{"prompt": "Hi", "temperature": NaN}', "NaN"),
+    (TEXT, b'{"prompt": "Hi", "temperature": 1e999}', "temperature"),
+    (TEXT, b'{"prompt": "Hi", "seed": %s}' % (b"9" * 5000), "digits"),
+    (TEXT, b"[1]", "JSON object"),
+    (TEXT, b'{"prompt": %s%s}' % (b"[" * MAX_DEPTH, b"]" * MAX_DEPTH), "nested"),
+    (TEXT, b"[" * 100_000, "nested"),
+    (TEXT, {}, "prompt"),
+    (TEXT, {"prompt": ""}, "empty"),
+    (TEXT, {"prompt": [[1], []]}, "empty"),
+    (TEXT, {"prompt": [1, "a"]}, "prompt"),
+    (TEXT, {"prompt": [VOCAB]}, "vocabulary"),
+    (TEXT, {"prompt": "\ud83e"}, "surrogate"),
+    (TEXT, {"prompt": "x" * 5000}, "longest sequence"),
+    (TEXT, {"prompt": "x" * 200_000}, "longest sequence"),
+    (TEXT, GOOD | {"n": 0}, "n must"),
+    (TEXT, GOOD | {"max_tokens": -1}, "max_tokens"),
+    (TEXT, GOOD | {"top_p": 2}, "top_p"),
+    (TEXT, GOOD | {"logprobs": 1000}, "logprobs"),
+    (TEXT, GOOD | {"logit_bias": {"a": 1}}, "logit_bias"),
+    (TEXT, GOOD | {"stop": ["a"] * 100}, "stop"),
+    (TEXT, GOOD | {"temprature": 1}, "Did you mean temperature?"),
+    (TEXT, GOOD | {"best_of": 2}, "best_of"),
+    (TEXT, HELLO, "/v1/chat/completions"),
+    (CHAT, {"messages": []}, "messages"),
+    (CHAT, {"messages": [{"role": "king", "content": "Hi"}]}, "role"),
+    (CHAT, {"messages": [user(PICTURE)]}, "text only"),
+    (CHAT, HELLO | {"top_logprobs": 2}, "logprobs"),
+    (CHAT, HELLO | {"tools": [{"type": "mcp", "server_label": "mine"}]}, "only 'function'"),
+    (CHAT, HELLO | {"mcpServers": {}}, "not supported"),
+    (CHAT, HELLO | {"chat_template_kwargs": {"chat_template": "x"}}, "chat_template"),
+    (CHAT, HELLO | {"response_format": {"type": "yaml"}}, "response_format"),
+]
+
+
+def test_a_bad_request_is_told_what_is_wrong_and_runs_nothing(served):
+    for path, body, cause in BAD:
+        for sent in [body, body | {"stream": True}] if isinstance(body, dict) else [body]:
+            status, message = refusal(ask(served.port, path, sent))
+            assert status == 400 and cause in message, (cause, message)
+    assert refusal(ask(served.port, TEXT, GOOD | {"model": "other"}))[0] == 404
+    assert refusal(ask(served.port, TEXT))[0] == 405
+    assert "ends in /v1" in refusal(ask(served.port, "/chat/completions", HELLO))[1]
+    assert served.worker.prompts == []
+
+
+def test_no_value_of_any_field_fails_the_server(served):
+    from qwlab.server.protocol import _CHAT, _TEXT
+
+    values = [True, -1, 1.5, 10**30, "", "\ud800", [], [None], [[]], [{}], {}, {"type": []}, {"function": 1}]
+    values += [{"type": "function", "function": {"name": []}}, {"type": "json_schema", "json_schema": {"schema": 1}}]
+    for path, good, names in (TEXT, GOOD | {"logprobs": 1}, _TEXT), (CHAT, HELLO, _CHAT):
+        for name in names:
+            for value in values:
+                served.worker.replies.clear()
+                served.worker.say("ok")
+                response = ask(served.port, path, good | {name: value})
+                assert response.status in (200, 400, 404), (name, value, response.text)
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({}, 200),
+        ({"Host": "localhost:8000"}, 200),
+        ({"Host": "[::1]:8000"}, 200),
+        ({"Host": "GPU1.example:80"}, 200),
+        ({"Host": "site.example"}, 403),
+        ({"Host": "localhost.site.example"}, 403),
+        ({"Host": "127.0.0.1.site.example:8000"}, 403),
+        ({"Origin": "http://localhost:3000"}, 200),
+        ({"Origin": "http://localhost:3001"}, 403),
+        ({"Origin": "https://site.example"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Content-Type": "application/json; charset=utf-8"}, 200),
+        ({"Content-Type": "text/plain"}, 415),
+        ({"Content-Type": "text/plain; application/json"}, 415),
+        ({"Content-Type": "application/x-www-form-urlencoded"}, 415),
+        ({"Content-Type": None}, 415),
+    ],
+)
+def test_a_web_page_cannot_drive_the_server(serve, headers, status):
+    served = serve(allow_hosts=["gpu1.example"], allow_origins=["http://localhost:3000"])
+    assert ask(served.port, TEXT, GOOD, headers).status == status
+    assert len(served.worker.prompts) == (status == 200)
+
+
+def test_only_a_listed_origin_passes_the_preflight(serve):
+    served = serve(api_key="key", allow_origins=["http://localhost:3000"])
+    for origin, status, allowed in ("http://localhost:3000", 204, True), ("https://site.example", 403, False):
+        response = ask(served.port, CHAT, headers={"Origin": origin}, method="OPTIONS")
+        assert response.status == status
+        assert response.headers["Access-Control-Allow-Origin"] == (origin if allowed else None)
+
+
+def test_the_key_guards_everything_but_health(serve):
+    served = serve(api_key="secret")
+    assert served.client.completions.create(model="", **GOOD).usage.prompt_tokens == 2
+    with client_of(served.server.base_url, "secre") as stranger, pytest.raises(openai.AuthenticationError):
+        stranger.completions.create(model="", **GOOD)
+    assert [ask(served.port, path).status for path in ("/health", "/metrics", "/v1/models")] == [200, 401, 401]
+
+
+@pytest.mark.parametrize(("host", "key", "warned"), [("0.0.0.0", None, 1), ("0.0.0.0", "k", 0), ("localhost", None, 0)])
+def test_listening_beyond_loopback_without_a_key_gives_a_warning(served, caplog, tmp_path, host, key, warned):
+    with pytest.raises(ConfigError, match="absent.json"):  # which ends the start before anything listens
+        served.engine.serve(host, 0, api_key=key, mcp_config=tmp_path / "absent.json")
+    assert caplog.text.count("Set an API key") == warned
+
+
+def test_bad_settings_are_refused(served):
+    for settings, cause in [
+        ({"port": served.port}, "Cannot listen"),
+        ({"port": 70_000}, "port"),
+        ({"api_key": ""}, "API key"),
+        ({"allow_origins": ["*"]}, "not an origin"),
+        ({"allow_hosts": ["*"]}, "not a host"),
+        ({"max_queue": 0}, "queue"),
+    ]:
+        with pytest.raises(ConfigError, match=cause):
+            served.engine.serve(**{"port": 0} | settings)
+
+
+def test_a_body_over_the_limit_is_refused_however_it_comes(served):
+    announced = ask(served.port, TEXT, b"", {"Content-Length": str(MAX_BODY_BYTES + 1)})
+    large = json.dumps(GOOD).encode().ljust(MAX_BODY_BYTES + 1)
+    chunked = ask(served.port, TEXT, iter([large]))
+    packed = ask(served.port, TEXT, gzip.compress(large, 1), {"Content-Encoding": "gzip"})
+    assert [refusal(response)[0] for response in (announced, chunked, packed)] == [413] * 3
+    assert ask(served.port, TEXT, large[:-1]).status == 200
+
+
+def test_a_request_of_250_000_tokens_is_inside_the_limits(folder):
+    settings = {"max_sequence_length": 251_000, "max_num_seqs": 1}
+    with open_engine(folder, worker=IdleWorker, **settings) as engine, engine.serve(port=0) as server:
+        for prompt in [VOCAB - 1] * 250_000, "é" * 125_000:
+            reply = json.loads(ask(server.port, TEXT, GOOD | {"prompt": prompt}).text)
+            assert reply["usage"]["prompt_tokens"] == 250_000
+
+
+def test_a_full_queue_answers_at_once_and_recovers(serve):
+    served, go = serve(max_queue=3), threading.Event()
+    served.worker.before_step = lambda step: go.wait(60)
+    first = send(served.port, TEXT, GOOD | {"n": 3})
+    until(lambda: metric(served.port, "running_sequences"))
+    response = ask(served.port, TEXT, GOOD)
+    assert (refusal(response)[0], response.headers["Retry-After"]) == (429, "1")
+    assert ask(served.port, "/health").status == 200
+    go.set()
+    assert [read(first).status, ask(served.port, TEXT, GOOD).status] == [200, 200]
+    assert refusal(ask(served.port, TEXT, GOOD | {"n": 4}))[0] == 400
