@@ -122,7 +122,9 @@ class InferenceEngine:
             if chosen.logprobs is not None or chosen.prompt_logprobs:
                 raise RequestError("generate yields only ids. For log-probabilities use complete or stream.")
             requests.check_length(sequence.delivered, min(chosen.max_new_tokens, 1))
-            same = sequence.run is not None and sequence.run.options.sampling == chosen.sampling
+            chosen = requests.with_rules(chosen, sequence.tokens[max(sequence.delivered - 16, 0) : sequence.delivered])
+            last = sequence.run.options if sequence.run else None
+            same = last is not None and last.sampling == chosen.sampling and not (last.rules or chosen.rules)
             requests.settle(sequence, keep_ahead=same)
             run = requests.new_run(sequence, chosen)
             requests.loop.start(run)

@@ -9,7 +9,7 @@ from qwlab.engine.pump import Pump
 from qwlab.engine.scheduler import Scheduler
 from qwlab.engine.sequence import Run
 from qwlab.engine.trace import StepRecord, Trace
-from qwlab.errors import EngineError
+from qwlab.errors import EngineError, RequestError
 from qwlab.step import Row, RowResult
 
 if TYPE_CHECKING:
@@ -65,7 +65,8 @@ class Loop:
         if previous:
             self._collect(previous)
         # Running ahead would show hooks a step of padding after each stop id.
-        if not self.overlap or eager is not None or self.scheduler.step_size > OVERLAP_TOKENS:
+        ahead = self.overlap and eager is None and self.scheduler.step_size <= OVERLAP_TOKENS
+        if not ahead or any(guide.watching for guide in self.scheduler.guides):
             self.drain()
 
     def drain(self) -> None:
@@ -83,7 +84,7 @@ class Loop:
     def finish(self, run: Run, reason: str, *, keep: bool = True) -> None:
         run.finish_reason, run.finished_at = reason, time.perf_counter()
         self.scheduler.remove(run, keep=keep)
-        on_finish, run.on_finish, run.ends_at = run.on_finish, None, None
+        on_finish, run.on_finish, run.ends_at, run.guide = run.on_finish, None, None, None
         if on_finish:
             on_finish(run)
 
@@ -153,5 +154,11 @@ class Loop:
                 # Only the host sees stop strings, so the seat may have carried a recurrent state past the end.
                 overrun = cache.slot_count and run.scheduled > sequence.cache.length
                 return self.finish(run, "stop", keep=not overrun)
+            if run.guide:
+                try:
+                    run.guide.push(token)
+                except RequestError as error:
+                    run.error = error
+                    return self.finish(run, "abort")
         if len(sequence.tokens) >= run.limit and sequence.cache.length >= run.prompt_end:
             self.finish(run, "length")

@@ -9,8 +9,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from qwlab.engine.guide import Rules
 from qwlab.errors import RequestError
 from qwlab.step import MAX_STOP_IDS, MAX_TOP_LOGPROBS, SamplingParams
+from qwlab.text.grammar import read_schema
 
 DEFAULT_NEW_TOKENS = 4096
 _RANGES = {
@@ -31,8 +33,10 @@ _NAMES = (
     "ignore_eos",
     "logprobs",
     "prompt_logprobs",
+    "thinking_budget",
+    "json_schema",
 )
-_NOT_YET = ("adapter", "thinking_budget", "json_schema", "probes", "steer")
+_NOT_YET = ("adapter", "probes", "steer")
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,9 @@ class Options:
     stop: tuple[str, ...] = ()
     logprobs: int | None = None
     prompt_logprobs: bool = False
+    thinking_budget: int | None = None
+    json_schema: dict[str, Any] | None = None
+    rules: Rules | None = None  # those two and the choice of tools, compiled for a prompt
 
 
 @dataclass(frozen=True)
@@ -92,6 +99,8 @@ class Defaults:
             _stops(values.get("stop", ())),
             None if logprobs is None else whole("logprobs", logprobs, 0, min(MAX_TOP_LOGPROBS, self.vocab_size)),
             _flag("prompt_logprobs", values.get("prompt_logprobs", False)),
+            whole("thinking_budget", values["thinking_budget"], 0) if "thinking_budget" in values else None,
+            read_schema(values["json_schema"]) if "json_schema" in values else None,
         )
 
     def token_ids(self, ids: Any, name: str) -> list[int]:

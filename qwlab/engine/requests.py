@@ -1,9 +1,12 @@
 """From a caller's prompt and options to a queued run, and the operations on parked sequences."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from qwlab.cache.manager import CacheManager
+from qwlab.engine.guide import ANSWERING, OPENING, THINKING, Grammar, Guide, Rules
 from qwlab.engine.loop import Loop
 from qwlab.engine.options import Defaults, Options
 from qwlab.engine.replies import Reply
@@ -11,11 +14,13 @@ from qwlab.engine.sequence import Run, Sequence, new_seed
 from qwlab.engine.sessions import Sessions
 from qwlab.errors import BudgetError, RequestError
 from qwlab.text.chat import render_chat
-from qwlab.text.parse import ReplyParser
+from qwlab.text.grammar import choose_tools, reply_grammar
+from qwlab.text.masks import Vocabulary
+from qwlab.text.parse import THINK, ReplyParser
 from qwlab.text.stream import TextStream
 from qwlab.text.tokenizer import Tokenizer
 
-CHAT_OPTIONS = ("tools", "thinking", "session_id", "template_options")
+CHAT_OPTIONS = ("tools", "tool_choice", "thinking", "session_id", "template_options")
 
 
 class Request(NamedTuple):
@@ -33,7 +38,7 @@ def is_chat(prompt: object) -> bool:
 
 
 class Requests:
-    """`read` and `prompt_ids` touch no shared state. The other methods need the loop's guard."""
+    """`read`, `with_rules` and `prompt_ids` touch no shared state. The other methods need the loop's guard."""
 
     def __init__(self, loop: Loop, tokenizer: Tokenizer, defaults: Defaults, ids: Iterator[int]) -> None:
         self.loop, self.tokenizer, self.defaults = loop, tokenizer, defaults
@@ -46,6 +51,8 @@ class Requests:
 
     def prompt_ids(self, prompt: Any, *, reply: int = 1) -> list[int]:
         """Refuses a prompt that leaves no room for `reply` tokens."""
+        if is_chat(prompt):
+            raise RequestError("The prompt is a list of messages. Use chat for those.")
         if isinstance(prompt, str) and prompt:
             prompt = self.tokenizer.encode(prompt)
         tokens = [] if isinstance(prompt, str) else self.defaults.token_ids(prompt, "The prompt")
@@ -74,25 +81,59 @@ class Requests:
 
     def read(self, prompt: Any, given: Mapping[str, Any], *, chat: bool) -> Request:
         given = dict(given)
-        tools, thinking, session_id, template_options = extras = [given.pop(name, None) for name in CHAT_OPTIONS]
+        extras = [given.pop(name, None) for name in CHAT_OPTIONS]
+        tools, tool_choice, thinking, session_id, template_options = extras
         options = self.options(given, new_seed())
         reply = min(options.max_new_tokens, 1)
         if not chat:
             if misplaced := [name for name, value in zip(CHAT_OPTIONS, extras, strict=True) if value is not None]:
                 raise RequestError(f"{misplaced[0]} needs a list of messages rather than a plain prompt.")
-            return Request(self.prompt_ids(prompt, reply=reply), options)
+            tokens = self.prompt_ids(prompt, reply=reply)
+            return Request(tokens, self.with_rules(options, tokens))
         if not isinstance(session_id, str | int | None):
             raise RequestError(f"session_id must be a string or a number, not {type(session_id).__name__}.")
+        functions, mode = choose_tools(tools, tool_choice)
+        tools = tools if functions else None
         rendered = render_chat(
             self.tokenizer, prompt, tools=tools, thinking=thinking, template_options=template_options
         )
         parser = ReplyParser(thinking_open=rendered.thinking_open, tools=tools)
-        return Request(self.prompt_ids(rendered.tokens, reply=reply), options, rendered.marks, parser, session_id)
+        tokens = self.prompt_ids(rendered.tokens, reply=reply)
+        grammar = reply_grammar(options.json_schema, functions, mode, rendered.call_format)
+        options = self._compile(options, grammar, rendered.thinking_open, rendered.may_think)
+        return Request(tokens, options, rendered.marks, parser, session_id)
+
+    def with_rules(self, options: Options, prompt: list[int]) -> Options:
+        """For a plain prompt, whose reply is all text: it thinks before its JSON only if the prompt opened <think>."""
+        if options.json_schema is None and options.thinking_budget is None:
+            return options
+        thinking_open = self.tokenizer.decode(prompt[-16:]).rstrip().endswith(THINK)
+        return self._compile(options, reply_grammar(options.json_schema), thinking_open, may_think=False)
+
+    def _compile(self, options: Options, source: str | None, thinking_open: bool, may_think: bool) -> Options:
+        if source is None and options.thinking_budget is None:
+            return options
+        grammar = None
+        if source is not None:
+            if not self.defaults.stop_ids or not set(self.defaults.stop_ids) <= set(options.sampling.stop_ids):
+                raise RequestError(
+                    "json_schema and tool_choice end a reply with the model's end-of-sequence id, so they need a "
+                    "model that has one, and no ignore_eos."
+                )
+            grammar = Grammar(self._vocabulary, *self._vocabulary.compile(source))
+        phase = THINKING if thinking_open else OPENING if may_think or not grammar else ANSWERING
+        return replace(options, rules=Rules(self.tokenizer, phase, options.thinking_budget, grammar))
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.tokenizer, self.defaults.vocab_size, self.defaults.stop_ids)
 
     def options(self, given: Mapping[str, Any], seed: int) -> Options:
         options = self.defaults.options(given, seed)
         if options.stop and not self.tokenizer.available:
             raise RequestError("Stop strings need a tokenizer, and this model has none. Use stop_token_ids.")
+        if (options.json_schema, options.thinking_budget) != (None, None) and not self.tokenizer.available:
+            raise RequestError("json_schema and thinking_budget need a tokenizer, and this model has none.")
         return options
 
     def submit(self, request: Request, on_finish: Callable[[], None] | None = None) -> Reply:
@@ -130,6 +171,7 @@ class Requests:
                 return text.stopped
 
             run.ends_at = ends_at
+        run.guide = Guide(options.rules) if options.rules else None
         return run
 
     def settle(self, sequence: Sequence, *, keep_ahead: bool = False) -> None:

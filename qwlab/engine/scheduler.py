@@ -7,6 +7,7 @@ from collections.abc import Callable
 from qwlab.cache.manager import CacheManager
 from qwlab.cache.prefix import snapshot_lengths
 from qwlab.config import Config
+from qwlab.engine.guide import Guide
 from qwlab.engine.sequence import Run
 from qwlab.memory import MemoryPlan
 from qwlab.step import MAX_PROMPT_ROWS, MAX_ROW_SNAPSHOTS, Row, Seating, Step
@@ -20,6 +21,7 @@ class Scheduler:
         self.private = False  # hooks may be editing activations
         self.paused = False  # between reaching the high watermark and falling to the low one
         self.step_size = 0  # tokens in the latest step
+        self.guides: list[Guide] = []  # of its rows that sample
         self._step_tokens, self._high, self._low = plan.step_tokens, config.high_watermark, config.low_watermark
         self._seats = list(range(plan.seats - 1, -1, -1))
         self._refused: Run | None = None  # found no room; not worth asking again until somebody leaves
@@ -28,7 +30,7 @@ class Scheduler:
     def schedule(self) -> tuple[Step, list[Run]]:
         """The next step, which may have no rows, and the run behind each row."""
         rows: dict[Run, Row] = {}
-        page_size = self.cache.page_size
+        page_size, self.guides = self.cache.page_size, []
         for run in self.running:  # preemption only shortens the part not yet visited
             if run.prompt_end <= run.scheduled <= run.limit - 2:
                 if run.scheduled < run.pages_sent * page_size or self._has_page(run):
@@ -102,7 +104,7 @@ class Scheduler:
             return None
         del self.waiting[run]
         self.running.append(run)
-        run.seat, run.seated, run.pages_sent = self._seats.pop(), False, 0
+        run.seat, run.seated, run.pages_sent, run.mask_sent = self._seats.pop(), False, 0, None
         run.prompt_end, run.scheduled, run.snapshot_lengths = length, entry.length, []
         if self.cache.reuse and self.cache.slot_count:
             lengths = snapshot_lengths(length, (*run.marks, matched), self.cache.page_size)
@@ -122,6 +124,10 @@ class Scheduler:
         run.scheduled += len(tokens) if tokens else 1
         if run.pages_sent < len(pages := sequence.cache.pages):
             row.first_page, row.pages, run.pages_sent = run.pages_sent, pages[run.pages_sent :], len(pages)
+        if run.guide and run.scheduled >= run.prompt_end:
+            self.guides.append(run.guide)
+            if run.guide.mask is not run.mask_sent:
+                row.allowed = run.mask_sent = run.guide.mask
         if tokens is None:
             return row
         row.sample = run.scheduled == run.prompt_end < run.limit
@@ -130,7 +136,8 @@ class Scheduler:
         if not run.seated:
             sampling, cut, run.seated = run.options.sampling, sequence.prompt_length, True
             history = sequence.tokens if sampling.adjusts_logits else []
-            row.seating = Seating(sampling, run.limit, sequence.cache.slot or 0, history[:cut], history[cut:])
+            slot, masked = sequence.cache.slot or 0, run.guide is not None
+            row.seating = Seating(sampling, run.limit, slot, history[:cut], history[cut:], masked)
         return row
 
     def _add_snapshots(self, rows: dict[Run, Row]) -> None:

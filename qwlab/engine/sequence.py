@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from qwlab.cache.manager import Entry
+from qwlab.engine.guide import Guide
 from qwlab.engine.options import Options
 from qwlab.errors import QwlabError
 
@@ -34,6 +35,7 @@ class Run:
     marks: tuple[int, ...] = ()
     ends_at: Callable[[int], bool] | None = None  # told each token; True if a stop string is complete
     on_finish: Callable[["Run"], None] | None = None
+    guide: Guide | None = None
 
     # While it has a seat. A step's row counts only if `stay` has not changed since it was scheduled.
     seat: int | None = None
@@ -42,6 +44,7 @@ class Run:
     prompt_end: int = 0  # tokens that the host had at admission, and so sends
     scheduled: int = 0  # tokens run or in flight
     pages_sent: int = 0
+    mask_sent: bytes | None = None
     snapshot_lengths: list[int] = field(default_factory=list)
 
     logprobs: list[float] = field(default_factory=list)

@@ -10,6 +10,7 @@ from typing import Any
 from qwlab.errors import RequestError
 from qwlab.text.messages import Message, plain_messages, plain_tools
 from qwlab.text.tokenizer import Tokenizer
+from qwlab.text.tool_formats import call_format
 
 # Arguments of the renderer itself, which a template option must not take over.
 _RESERVED = (
@@ -23,6 +24,8 @@ class ChatPrompt:
     tokens: list[int]
     marks: tuple[int, ...]  # Ascending token counts: the end of a leading system turn, and of the final message.
     thinking_open: bool  # The prompt ends inside <think>, so the reply holds only the closing tag.
+    may_think: bool  # The reply may open <think> itself.
+    call_format: str
 
 
 def render_chat(
@@ -69,7 +72,8 @@ def render_chat(
     # The template writes any BOS itself.
     encoding = tokenizer.encoding(text, add_special_tokens=False)
     marks = {_tokens_within(encoding, _shared_length(text, head)) for head in heads}
-    return ChatPrompt(encoding.ids, tuple(sorted(marks - {0})), thinking_open)
+    may_think = "<think>" in template and thinking is not False and not text.rstrip().endswith("think>")
+    return ChatPrompt(encoding.ids, tuple(sorted(marks - {0})), thinking_open, may_think, call_format(template))
 
 
 def _options(options: Mapping[str, Any] | None, thinking: bool | None) -> dict[str, Any]:

@@ -92,6 +92,10 @@ class Tokenizer:
             spelt[token] = self.token_bytes(token) if self.has_text(token, skip_special_tokens=True) else b""
         return b"".join(map(spelt.__getitem__, tokens))
 
+    def spellings(self, size: int) -> list[bytes]:
+        """`reply_bytes` of each id below `size`."""
+        return [self.token_bytes(token) if self.has_text(token, True) else b"" for token in range(size)]
+
     @cached_property
     def eos_ids(self) -> tuple[int, ...]:
         """The tokenizer's own end-of-sequence id, if it names one."""

@@ -32,6 +32,13 @@ _TYPE_OF = {bool: "boolean", int: "integer", float: "number", str: "string", lis
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 
 
+def call_format(template: str) -> str:
+    """Which of the four formats above, in their order, a chat template teaches its model."""
+    if OPEN in template:
+        return "xml" if "<function=" in template else "json"
+    return "bare_name" if "observation" in template else "bare_json"
+
+
 def may_be_tagged(body: str) -> bool:
     """Whether the text after an opening tag could still become a call."""
     return _may_start_with(body.lstrip(), ["{", "<function="])
@@ -57,7 +64,7 @@ def parse_tagged(body: str, schemas: Schemas) -> Call | None:
         if not parameter or "\n<parameter=" in "\n" + parameter[2]:
             return None
         key = parameter[1].strip()
-        arguments[key] = _typed(parameter[2], _declared_types(schemas.get(name, {}), key))
+        arguments[key] = _typed(parameter[2], declared_types(schemas.get(name, {}), key))
         position = parameter.end()
     return _call(name, arguments, schemas)
 
@@ -96,7 +103,7 @@ def _from_json(value: Any, schemas: Schemas, *, bare: bool = False) -> Call | No
     if not isinstance(arguments, dict):
         return None
     for key, item in arguments.items():
-        types = _declared_types(schemas.get(name, {}), key)
+        types = declared_types(schemas.get(name, {}), key)
         if isinstance(item, str) and types and "string" not in types:
             arguments[key] = _typed(item, types)
         elif type(item) in (int, float) and types - {"null"} == {"string"}:
@@ -118,20 +125,30 @@ def _to_json(value: Any) -> str | None:
         return None
 
 
-def _declared_types(schema: Mapping[str, Any], key: str) -> set[str]:
-    """The JSON types that a parameter may have; empty if the schema does not say."""
-    types: set[str] = set()
-    pending, followed = [_at(schema, ["properties", key])], set()
+def schemas_of(schema: Mapping[str, Any], key: str) -> list[Mapping[str, Any]]:
+    """A parameter's own schema, then those that it refers to or is a union of."""
+    nodes, pending, followed = [], [_at(schema, ["properties", key])], set()
     while pending:
         if not isinstance(node := pending.pop(), Mapping):
             continue
-        declared = _items(node.get("type"))
-        listed = [node["const"]] if "const" in node else _items(node.get("enum"))
-        types.update(map(str, declared) if declared else (_TYPE_OF.get(type(item), "null") for item in listed))
+        nodes.append(node)
         pending += [option for word in ("anyOf", "oneOf", "allOf") for option in _items(node.get(word))]
         if isinstance(reference := node.get("$ref"), str) and reference not in followed:
             followed.add(reference)
             pending.append(_at(schema, reference.split("/")[1:]))
+    return nodes
+
+
+def listed_values(node: Mapping[str, Any]) -> list[Any]:
+    return [node["const"]] if "const" in node else _items(node.get("enum"))
+
+
+def declared_types(schema: Mapping[str, Any], key: str) -> set[str]:
+    """The JSON types that a parameter may have; empty if the schema does not say."""
+    types: set[str] = set()
+    for node in schemas_of(schema, key):
+        declared, listed = _items(node.get("type")), listed_values(node)
+        types.update(map(str, declared) if declared else (_TYPE_OF.get(type(item), "null") for item in listed))
     return types
 
 

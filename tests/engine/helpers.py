@@ -94,3 +94,8 @@ def run_exact(engine, prompt, new=4, **options):
     assert len(completion.tokens) == new
     assert_exact(engine, prompt, completion)
     return completion
+
+
+def script(engine, position, tokens):
+    """Make a FakeWorker prefer these tokens from that position on."""
+    loop_of(engine).worker.script = dict(enumerate(tokens, position))

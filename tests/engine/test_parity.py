@@ -30,7 +30,10 @@ from tests.engine.helpers import (
 
 def test_smollm2_gives_transformers_logprobs_and_64_greedy_tokens(start, smollm2):
     messages = [user("Tell me a long story about a lighthouse.")]
-    tokenizer, theirs = AutoTokenizer.from_pretrained(smollm2), AutoModelForCausalLM.from_pretrained(smollm2, dtype="float32")
+    tokenizer, theirs = (
+        AutoTokenizer.from_pretrained(smollm2),
+        AutoModelForCausalLM.from_pretrained(smollm2, dtype="float32"),
+    )
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     reply = start(smollm2).chat(messages, max_new_tokens=64, temperature=0, logprobs=20, prompt_logprobs=True)
     assert (reply.prompt_tokens, len(reply.tokens)) == (len(prompt), 64)
@@ -206,7 +209,9 @@ def test_positions_of_a_bfloat16_model_are_not_rounded(start, tmp_path):
     engine.model.register_forward_pre_hook(lambda module, args: seen.append(args[1].rope[200_001].double()))
     with engine.eager():
         engine.score([1, 2])
-    angles = 200_001 * reference(engine.folder).config.rope_parameters["rope_theta"] ** -(torch.arange(32).double() / 32)
+    angles = 200_001 * reference(engine.folder).config.rope_parameters["rope_theta"] ** -(
+        torch.arange(32).double() / 32
+    )
     assert seen[0][0, 0].item() == pytest.approx(0.599, abs=1e-3)
     assert (seen[0] - torch.stack([angles.cos(), angles.sin()])).abs().max() < 0.03
 
@@ -241,7 +246,9 @@ def test_beam_search_equals_that_of_transformers(start, copy_of, family, overlap
         torch.tensor([prompt]), num_beams=width, num_return_sequences=width, max_new_tokens=6, use_cache=False,
         eos_token_id=ends, pad_token_id=319, **({"length_penalty": length_penalty} if width > 1 else {}),
     )  # fmt: skip
-    assert [beam.tokens for beam in ours] == [[token for token in row if token != 319] for row in theirs[:, 29:].tolist()]
+    assert [beam.tokens for beam in ours] == [
+        [token for token in row if token != 319] for row in theirs[:, 29:].tolist()
+    ]
     assert length_penalty or ours[0].finish_reason == "stop"
     for beam in ours:
         lines = true_logprobs(folder, prompt + beam.tokens)[28:-1]

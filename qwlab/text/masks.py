@@ -1,0 +1,70 @@
+"""Which tokens a grammar allows next, from llguidance. A mask has a little-endian bit for each id.
+
+llguidance is given each token as the text that a reply shows for it, so a grammar holds for what the caller reads.
+"""
+
+from collections.abc import Iterable
+from functools import lru_cache
+from types import SimpleNamespace
+from typing import Any
+
+from qwlab.errors import ConfigError, RequestError
+from qwlab.text.parse import END_THINK
+from qwlab.text.tokenizer import Tokenizer
+
+
+def mask_of(tokens: Iterable[int]) -> bytes:
+    bits = sum(1 << token for token in set(tokens))
+    return bits.to_bytes(-(-bits.bit_length() // 8), "little")
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Tokenizer, size: int, stop_ids: tuple[int, ...]) -> None:
+        try:
+            import llguidance
+        except ImportError:
+            raise ConfigError("json_schema and tool_choice need llguidance: pip install llguidance.") from None
+        self._tokenizer, self._stop_ids, self._library = tokenizer, stop_ids, llguidance
+        self._spelt = spelt = tokenizer.spellings(size)
+        for token in stop_ids:
+            spelt[token] = b""
+        self._closers = [token for token, data in enumerate(spelt) if b">" in data[:-1]]
+        self._bytes = {data[0]: token for token, data in enumerate(spelt) if len(data) == 1}
+        source = _Source(tokens=spelt, eos_token_id=stop_ids[0], bos_token_id=None, special_token_ids=stop_ids)
+        source.encode = self.encode
+        wrapper, slices = llguidance.TokenizerWrapper(source), llguidance.LLTokenizer.json_slices()
+        self._trie = llguidance.LLTokenizer(wrapper, eos_token=list(stop_ids), slices=slices)
+        self.compile, self.thinking_mask = lru_cache(64)(self._compile), lru_cache(16)(self._thinking_mask)
+
+    def encode(self, data: bytes) -> list[int]:
+        """Tokens that show as exactly `data`. A tokenizer may add a space, normalise, or find a special token."""
+        tokens = self._tokenizer.encode(data.decode(errors="replace"), add_special_tokens=False)
+        if self._tokenizer.reply_bytes(tokens) == data:
+            return tokens
+        return [self._bytes[byte] for byte in data if byte in self._bytes]
+
+    def _compile(self, grammar: str) -> tuple[Any, bytes]:
+        """A matcher for callers to copy, and its first mask."""
+        limits = self._library.LLParserLimits(verbose_errors=False)
+        matcher = self._library.LLMatcher(self._trie, grammar, log_level=0, limits=limits)
+        mask = matcher.compute_bitmask()
+        if matcher.is_error():
+            raise RequestError(f"json_schema or a tool's parameters cannot be enforced: {failure(matcher)}")
+        return matcher, mask
+
+    def _thinking_mask(self, begun: bytes) -> bytes:
+        """Neither a stop id, nor a token that would finish the closing tag, of which `begun` is out, and run on."""
+        banned = [token for token in self._closers if END_THINK.encode() in begun + self._spelt[token][:-1]]
+        bits = int.from_bytes(mask_of([*banned, *self._stop_ids]), "little") ^ (1 << len(self._spelt)) - 1
+        return bits.to_bytes(-(-len(self._spelt) // 8), "little")
+
+
+class _Source(SimpleNamespace):
+    """What llguidance asks of a tokenizer."""
+
+    def __call__(self, data: bytes) -> Any:
+        return self.encode(data)
+
+
+def failure(matcher: Any) -> str:
+    return str(matcher.get_error()).partition("\n")[0][:300]

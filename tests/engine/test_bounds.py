@@ -1,0 +1,140 @@
+"""What must not grow: logits, snapshots, what a closed engine holds, and the host's work and memory per step."""
+
+import asyncio
+import gc
+import multiprocessing
+import sys
+import threading
+import tracemalloc
+import weakref
+
+import pytest
+
+from qwlab.engine import trace
+from qwlab.lab.tiny import make_tiny
+from qwlab.memory import SCORE_SLICE
+from tests.engine.fake import IdleWorker
+from tests.engine.helpers import GREEDY, HYBRID, PLAIN, ids, loop_of, user
+
+
+def test_logits_exist_for_one_row_or_one_slice(start, tmp_path):
+    folder = make_tiny(tmp_path, PLAIN, max_position_embeddings=4096, num_hidden_layers=1)
+    engine, rows = start(folder, max_num_batched_tokens=2048), []
+    logits = engine.model.logits
+    engine.model.logits = lambda h, *rest: rows.append(len(h)) or logits(h, *rest)
+    engine.complete(ids(2048), max_new_tokens=1)
+    assert rows == [1]
+    assert len(engine.score(ids(2048))) == 2047 == sum(rows[1:])
+    assert max(rows) == SCORE_SLICE
+
+
+def test_snapshots_stay_within_their_bytes(start, overlap):
+    engine = start(max_num_seqs=1, max_snapshots=3)
+    pools, held = loop_of(engine).worker.pools, []
+    each = pools.states[:, 0].nbytes + pools.rings[:, 0].nbytes
+    for seed in range(50):
+        engine.complete(ids(18, seed), max_new_tokens=1)
+        held.append(engine.memory().devices[0].snapshot_bytes)
+    assert held == [each, 2 * each] + [3 * each] * 48
+    assert engine.memory().devices[0].parts["state"] == pools.states.nbytes + pools.rings.nbytes == 4 * each
+    assert [engine.complete(ids(18, seed), max_new_tokens=1).cached_tokens for seed in (49, 0)] == [16, 0]
+
+
+def test_closing_frees_everything_while_results_are_kept(start, overlap):
+    engine, kept = start(), []
+    threads, children = set(threading.enumerate()), set(multiprocessing.active_children())
+
+    async def pull(stream):
+        return await anext(stream)
+
+    gc.disable()  # a cycle would keep the memory until the collector happened to run
+    try:
+        for _ in range(3):
+            worker = loop_of(engine.initialize()).worker
+            alive = [*map(weakref.ref, [*engine.model.buffers(), worker.pools.pages, worker.pools.states])]
+            stream = engine.stream(ids(20), **GREEDY)
+            kept += [stream, asyncio.run(pull(stream)), engine.chat([user("Hi")], session_id=1, max_new_tokens=2)]
+            kept += [engine.score(ids(9)), engine.status(), engine.memory(), engine.trace]
+            engine.close()
+            assert not any(reference() is not None for reference in alive)
+            assert set(threading.enumerate()) <= threads and set(multiprocessing.active_children()) <= children
+    finally:
+        gc.enable()
+
+
+def cost(step, count):
+    """Lines of Python run, and the most bytes allocated at once, which shows a copy that one line makes."""
+    lines = 0
+
+    def tracer(*_):
+        nonlocal lines
+        lines += 1
+        return tracer
+
+    before = sys.gettrace()
+    tracemalloc.start()
+    sys.settrace(tracer)
+    try:
+        for _ in range(count):
+            step()
+        return lines, tracemalloc.get_traced_memory()[1]
+    finally:
+        sys.settrace(before)
+        tracemalloc.stop()
+
+
+def assert_flat(small, large):
+    for few, many in zip(small, large, strict=True):
+        assert many <= 1.2 * few
+
+
+@pytest.fixture(scope="module")
+def long_model(tmp_path_factory):
+    return make_tiny(tmp_path_factory.mktemp("long"), HYBRID, max_position_embeddings=210_000)
+
+
+@pytest.mark.parametrize("reading", [True, False])
+def test_a_step_costs_the_same_at_20_000_and_200_000_tokens(start, long_model, overlap, reading):
+    def cost_at(length):
+        engine = start(long_model, worker=IdleWorker, max_num_batched_tokens=512)
+        with engine.stream(ids(length + 4096 * reading), **GREEDY) as stream:
+            loop, cache = loop_of(engine), stream._run.sequence.cache
+            while cache.length < length + 2 * (not reading):
+                loop.step()
+            # Python's lists move as they grow, once in thousands of steps. The cheaper window has no such move.
+            windows = [cost(loop.step, 2) if reading else cost(stream.__next__, 32) for _ in range(3)]
+            return [min(each) for each in zip(*windows, strict=True)]
+
+    assert_flat(cost_at(20_000), cost_at(200_000))
+
+
+def test_a_step_costs_the_same_with_1_000_and_10_000_prompts_queued(start, overlap):
+    def cost_with(queued):
+        engine = start(worker=IdleWorker, max_num_seqs=16)
+        loop, costs = loop_of(engine), []
+        step = loop.step
+
+        def measure():
+            loop.step = step
+            assert engine.status().waiting == queued
+            costs.append(cost(step, 40))
+            assert queued - 16 * 11 < engine.status().waiting < queued - 16 * 5  # runs ended, and others were admitted
+            raise InterruptedError
+
+        loop.step = measure
+        with pytest.raises(InterruptedError):
+            engine.batch([[n % 256, n // 256] for n in range(queued)], max_new_tokens=4, **GREEDY)
+        return costs[0]
+
+    assert_flat(cost_with(1000), cost_with(10_000))
+
+
+def test_the_trace_is_bounded_and_reports_become_frames(start, monkeypatch):
+    monkeypatch.setattr(trace, "KEPT", 10)
+    engine = start(worker=IdleWorker)
+    timings = engine.complete(ids(9), max_new_tokens=30, **GREEDY).timings
+    assert (len(engine.trace.to_frame()), engine.trace.count("step")) == (10, 30)
+    assert 0 <= timings.queued_s < timings.first_token_s < timings.total_s and timings.tokens_per_s > 0
+    assert engine.status().to_frame()["state"].tolist() == ["ready"]
+    assert engine.memory().to_frame()["bytes"].sum() == engine.memory().total_bytes
+    assert all("<table" in report._repr_html_() for report in (engine.status(), engine.memory(), engine.trace))
