@@ -95,3 +95,12 @@ def test_experts_with_no_shared_one_no_renormalising_and_no_residual(tokens):
 @pytest.mark.parametrize("tokens", [1, 4, 32, 1000, 8192])
 def test_experts_at_full_size(tokens):
     check_experts(2048, HEADLINE_EXPERTS, tokens)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [2, 30, 129, 1000])
+def test_dense_int4_at_sizes_that_hopper_has_a_kernel_for(tokens):
+    projection = Projection((matrix(1024, 1536, format="int4"),), randn(1024))
+    x, residual = randn(tokens, 1536), randn(tokens, 1024)
+    got = TRITON.linear(x, projection, residual=residual)
+    assert_close(got, TORCH.linear(wide(x), wide(projection), residual=residual))

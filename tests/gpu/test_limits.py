@@ -1,0 +1,108 @@
+"""Memory limits as the driver sees them, and very long sequences. Run with -s to see the figures."""
+
+import os
+import random
+import signal
+import threading
+import time
+from contextlib import contextmanager
+
+import numpy as np
+import pynvml
+import pytest
+import torch
+
+import qwlab
+from qwlab import Config, InferenceEngine
+from qwlab.report import GIB
+from qwlab.worker.device import release_memory
+
+GREEDY = {"temperature": 0, "ignore_eos": True}
+after_closing = []
+
+
+def ids(length, seed):
+    return random.Random(seed).choices(range(248_000), k=length)
+
+
+def used_bytes():
+    uuid = f"GPU-{torch.cuda.get_device_properties(0).uuid}"
+    return pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(uuid), pynvml.nvmlMemory_v2).used
+
+
+@contextmanager
+def limited(folder, gib, **settings):
+    """An engine whose memory is sampled from before it loads until it has closed."""
+    config = Config(model_path=str(folder), max_gpu_memory_gb=gib, safety_margin_gb=2.0, env_file=False, **settings)
+    pynvml.nvmlInit()
+    release_memory()
+    planned, samples, done = qwlab.plan(config).total_bytes, [], threading.Event()
+
+    def sample():
+        while not done.wait(0.01):
+            samples.append(used_bytes())
+
+    (sampler := threading.Thread(target=sample)).start()
+    try:
+        with InferenceEngine(config) as engine:
+            yield engine
+    finally:
+        done.set()
+        sampler.join()
+    after_closing.append((used_bytes(), torch.cuda.memory_reserved()))
+    print(f"\nLimit {gib} GiB: peak {max(samples) / GIB:.3f}, planned {planned / GIB:.3f}, {len(samples)} samples.")
+    print("After close: {:.0f} MiB, {:.0f} of them torch's.".format(*(size / 2**20 for size in after_closing[-1])))
+    assert max(samples) <= (gib - 2) * GIB
+    assert planned == pytest.approx(max(samples), rel=0.03)
+    assert after_closing[-1][1] <= 128 * 2**20  # cuBLAS's workspaces, which last as long as the context
+    assert after_closing[-1][0] <= min(after_closing[0][0] + 64 * 2**20, GIB)
+
+
+def test_249_000_tokens_and_an_overfull_pool_under_48_gib(full_size):
+    with limited(full_size, 48, block_size=16, num_gpu_blocks=120_000, max_sequence_length=250_000) as engine:
+        sequence = engine.create_sequence(ids(249_000, 0))
+        assert len(list(engine.generate(sequence, 100, **GREEDY))) == 100
+        engine.extend(sequence, ids(500, 1))
+        assert len(list(engine.generate(sequence, 100, **GREEDY))) == 100
+
+        pool, draw, items = engine.memory().devices[0].pages * 16, random.Random(2), []
+        while sum(len(item["prompt"]) for item in items) < 1.15 * pool:
+            prompt = ids(draw.choice([40, 700, 3000, 3000, 6000, 9000, 20_000]), len(items) + 10)
+            items.append({"prompt": prompt, "max_new_tokens": draw.choice([30, 700, 900, 900]), "logprobs": 5})
+        items[3] |= {"prompt_logprobs": True, "presence_penalty": 1.5}
+        replies = engine.batch(items, progress=False, ignore_eos=True)
+        assert [len(reply.tokens) for reply in replies] == [item["max_new_tokens"] for item in items]
+        print(f"{len(items)} prompts on a pool of {pool:,} tokens: {engine.trace.headline()}")
+        assert engine.trace.count("high_watermark") and engine.trace.count("evict")
+
+
+def test_200_000_tokens_under_32_gib(full_size):
+    document = ids(200_000, 3)
+    with limited(full_size, 32, max_sequence_length=201_000) as engine:
+        sent = []
+        threading.Timer(2, lambda: (sent.append(time.perf_counter()), os.kill(os.getpid(), signal.SIGINT))).start()
+        with pytest.raises(KeyboardInterrupt):
+            engine.complete(ids(200_000, 4), max_new_tokens=1)
+        print(f"Ctrl-C took {time.perf_counter() - sent[0]:.3f} s.")
+        print(f"The longest step, and so the longest wait: {engine.trace.steps[-1].step_ms:.0f} ms so far.")
+
+        first = document + ids(30, 5)
+        options = {"temperature": 1, "top_k": 0, "top_p": 1, "seed": 0, "ignore_eos": True, "logprobs": 0}
+        reply = engine.complete(first, max_new_tokens=512, **options)
+        print(f"By 200,000 tokens: {max(step.step_ms for step in engine.trace.steps):.0f} ms.")
+        started = time.perf_counter()
+        second = engine.complete(document + ids(30, 6), max_new_tokens=1)
+        print(f"Second question: {time.perf_counter() - started:.3f} s, {second.cached_tokens:,} tokens reused.")
+        assert second.cached_tokens > 195_000
+
+        log_ratio = engine.score(first + reply.tokens)[-512:] - np.array(reply.logprobs)
+        divergence = (np.expm1(log_ratio) - log_ratio).mean()
+        print(f"KL of decoding from a cold prefill: {divergence:.5f}")
+    assert divergence < 0.002
+
+
+def test_the_longest_sequence_that_the_plan_promises_for_24_gib(full_size):
+    longest = qwlab.plan(Config(model_path=str(full_size), max_gpu_memory_gb=24, env_file=False)).longest_possible
+    print(f"Longest under 24 GiB: {longest:,}")
+    with limited(full_size, 24, max_sequence_length=longest) as engine:
+        assert len(engine.complete(ids(longest - 20, 7), max_new_tokens=20, **GREEDY).tokens) == 20
