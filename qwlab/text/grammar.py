@@ -88,8 +88,7 @@ def _parameter(schema: Mapping[str, Any], key: str) -> str:
     """A string is written bare, and any other value as JSON."""
     types, nodes = declared_types(schema, key), schemas_of(schema, key)
     if types and "string" not in types:
-        shared = {word: schema[word] for word in ("$defs", "definitions") if word in schema}
-        value = f"{_json(shared | dict(nodes[0]), _LENIENT)} {_END}"
+        value = f"{_json(_standing_alone(schema, key), _LENIENT)} {_END}"
     elif types and all(listed_values(node) for node in nodes if "string" in str(node.get("type"))):
         listed = [item for node in nodes for item in listed_values(node)] + [None] * ("null" in types)
         words = (item if isinstance(item, str) else _dumps(item) for item in listed)
@@ -97,6 +96,14 @@ def _parameter(schema: Mapping[str, Any], key: str) -> str:
     else:
         value = "VALUE"
     return "(" + _text(f"<parameter={key}>\n") + f" {value})"
+
+
+def _standing_alone(schema: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+    """A parameter's schema. If it refers to other parts of the tool's, that comes along as a definition."""
+    if '"$ref"' not in _dumps(own := schema["properties"][key]):
+        return dict(own)
+    moved = json.loads(_dumps(schema).replace('"$ref": "#', '"$ref": "#/$defs/tool'))
+    return {**moved["properties"][key], "$defs": {"tool": moved}}
 
 
 def _json(schema: Mapping[str, Any], options: Mapping[str, Any]) -> str:

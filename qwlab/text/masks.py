@@ -3,6 +3,7 @@
 llguidance is given each token as the text that a reply shows for it, so a grammar holds for what the caller reads.
 """
 
+import re
 from collections.abc import Iterable
 from functools import lru_cache
 from types import SimpleNamespace
@@ -67,4 +68,5 @@ class _Source(SimpleNamespace):
 
 
 def failure(matcher: Any) -> str:
-    return str(matcher.get_error()).partition("\n")[0][:300]
+    """llguidance's complaint, without its place in a grammar that the user never saw."""
+    return re.sub(r"^at \d+\(\d+\): ", "", matcher.get_error().partition("\n")[0])[:300]

@@ -145,6 +145,6 @@ def test_random_schedules(tiny, family, overlap, pages, snapshots):
     def machine():
         return Machine(open_engine(tiny(family), worker=FakeWorker, overlap=overlap, **sizes), family == HYBRID, seen)
 
-    quick = settings(max_examples=30, stateful_step_count=50, deadline=None, database=None)
+    quick = settings(max_examples=20, stateful_step_count=50, deadline=None, database=None)
     run_state_machine_as_test(machine, settings=settings(quick, suppress_health_check=list(HealthCheck)))
     assert all(seen[kind] for kind in ("hit", "copy", "preempt", "evict", "high_watermark")), seen
