@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from qwlab import ConfigError
-from qwlab.server.protocol import MAX_BODY_BYTES, MAX_DEPTH
+from qwlab.server.protocol import _CHAT, _TEXT, MAX_BODY_BYTES, MAX_DEPTH
 from tests.engine.fake import IdleWorker
 from tests.engine.helpers import open_engine, user
 from tests.server.helpers import CHAT, TEXT, VOCAB, ask, client_of, metric, read, refusal, send, until
@@ -66,8 +66,6 @@ def test_a_bad_request_is_told_what_is_wrong_and_runs_nothing(served):
 
 
 def test_no_value_of_any_field_fails_the_server(served):
-    from qwlab.server.protocol import _CHAT, _TEXT
-
     values = [True, -1, 1.5, 10**30, "", "\ud800", [], [None], [[]], [{}], {}, {"type": []}, {"function": 1}]
     values += [{"type": "function", "function": {"name": []}}, {"type": "json_schema", "json_schema": {"schema": 1}}]
     for path, good, names in (TEXT, GOOD | {"logprobs": 1}, _TEXT), (CHAT, HELLO, _CHAT):
@@ -116,9 +114,9 @@ def test_only_a_listed_origin_passes_the_preflight(serve):
 
 def test_the_key_guards_everything_but_health(serve):
     served = serve(api_key="secret")
-    assert served.client.completions.create(model="", **GOOD).usage.prompt_tokens == 2
+    assert served.client.chat.completions.create(model="", **HELLO).choices
     with client_of(served.server.base_url, "secre") as stranger, pytest.raises(openai.AuthenticationError):
-        stranger.completions.create(model="", **GOOD)
+        stranger.chat.completions.create(model="", **HELLO)
     assert [ask(served.port, path).status for path in ("/health", "/metrics", "/v1/models")] == [200, 401, 401]
 
 

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 
 import aiohttp
 import pytest
@@ -78,6 +79,7 @@ def test_a_client_that_leaves_the_queue_is_never_run(serve, stream):
 
 def test_200_clients_of_whom_some_leave_and_some_send_nonsense(serve):
     served, draw = serve(settings={"max_num_seqs": 16, "num_gpu_blocks": 300}), random.Random(0)
+    served.worker.before_step = lambda step: time.sleep(0.002)  # like a device, it lets go of the GIL
 
     async def client(session, number):
         prompt = ids(draw.randrange(1, 400), number % 7)

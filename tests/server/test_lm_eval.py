@@ -26,7 +26,7 @@ def test_lm_eval_gets_the_same_from_the_server_as_from_transformers(smollm2, tmp
         "generate_until": {"doc_to_target": "text", "generation_kwargs": {"until": ["."], "max_gen_toks": 6}},
     }
 
-    def evaluate(model, **arguments):
+    def evaluate(model, /, **arguments):
         configs = [{"task": kind, "output_type": kind, **common, **more} for kind, more in tasks.items()]
         samples = lm_eval.simple_evaluate(model, arguments, configs, device="cpu", bootstrap_iters=0)["samples"]
         return [[each for sample in samples[kind] for (each,) in sample["resps"]] for kind in tasks]
@@ -37,8 +37,7 @@ def test_lm_eval_gets_the_same_from_the_server_as_from_transformers(smollm2, tmp
     true_choices, true_rolling, true_texts = evaluate("hf", pretrained=str(smollm2), dtype="float32")
 
     (values, greedy), (true_values, true_greedy) = zip(*choices, strict=True), zip(*true_choices, strict=True)
-    assert len(values) == 12 and values == pytest.approx(true_values, abs=1e-3)
+    assert len(values) == 12 and values == pytest.approx(true_values, abs=1e-4)
     assert greedy == true_greedy and set(greedy) == {True, False}
-    assert rolling == pytest.approx(true_rolling, abs=1e-3)
+    assert rolling == pytest.approx(true_rolling, abs=1e-4)
     assert texts == true_texts
-    print("MAXDIFF", max(abs(a - b) for a, b in zip([*values, *rolling], [*true_values, *true_rolling], strict=True)), texts)

@@ -7,6 +7,8 @@ import openai
 import pydantic
 import pytest
 
+from qwlab import InferenceEngine
+from qwlab.engine.requests import Requests
 from qwlab.lab.bench import parse_case
 from qwlab.lab.serving_bench import time_serving
 from tests.engine.helpers import assert_idle, ids, open_engine, true_logprobs, user
@@ -78,10 +80,26 @@ def test_models_are_listed_and_others_refused(tiny):
     assert [model.id for model in client.models.list()] == ["org/small"]
     assert client.models.retrieve("org/small").max_model_len == 1024
     assert client.completions.create(model="small", prompt="Hi", max_tokens=1).model == "org/small"
-    with pytest.raises(openai.NotFoundError, match="model_not_found"):
+    with pytest.raises(openai.NotFoundError, match="Ask for 'org/small'"):
         client.completions.create(model="large", prompt="Hi")
-    with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+    with pytest.raises(openai.BadRequestError, match="longest sequence") as refused:
         client.completions.create(model="", prompt=[1] * 1024)
+    assert refused.value.code == "context_length_exceeded"
+
+
+def test_an_adapters_name_selects_it(serve, monkeypatch):
+    monkeypatch.setattr(InferenceEngine, "list_adapters", lambda engine: ["poet"], raising=False)
+    read, adapters = Requests.read, []
+
+    def read_without_adapter(requests, prompt, options, *, chat):
+        adapters.append(options.get("adapter"))
+        return read(requests, prompt, options | {"adapter": None}, chat=chat)
+
+    client = serve(model_name="base").client
+    monkeypatch.setattr(Requests, "read", read_without_adapter)
+    assert [model.id for model in client.models.list()] == ["base", "poet"]
+    assert [client.completions.create(model=name, prompt="Hi").model for name in ("poet", "")] == ["poet", "base"]
+    assert adapters == ["poet", None]
 
 
 @pytest.mark.parametrize("new", [0, 2])
@@ -131,7 +149,7 @@ def test_n_choices_differ_repeat_with_a_seed_and_count_their_prompt_once(tiny):
 
 
 def test_a_session_keeps_its_last_turn(serve):
-    served = serve(settings={"prefix_cache": True})
+    served = serve()
     served.worker.say("Hello.", "Bye.")
     chats, session = served.client.chat.completions, {"model": "", "extra_body": {"session_id": "a"}}
     first = chats.create(messages=QUESTION, **session)
@@ -169,7 +187,8 @@ def test_tool_choice_forces_a_call(served, choice):
         assert call.function.name == "light" and json.loads(call.function.arguments) in ({"on": True}, {"on": False})
 
 
-def test_the_serving_benchmark_counts_every_token(served):
+def test_the_serving_benchmark_gives_both_sides_the_same_prompts(served):
     (row,) = time_serving(served.engine, [parse_case("3x40+20")], 1)
-    assert metric(served.engine.serve(port=0).port, "steps_total") > 0
+    alone, through_the_server = served.worker.prompts[6:9], served.worker.prompts[9:]
+    assert sorted(alone) == sorted(through_the_server) and len(served.engine.tokenizer.encode(alone[0])) == 40
     assert row["share"] == pytest.approx(row["served_tokens_per_s"] / row["engine_tokens_per_s"], abs=1e-3)
