@@ -34,6 +34,7 @@ class Config:
     dtype: str
     kernels: str
     tensor_parallel_size: int | None
+    collectives: str
     max_gpu_memory_gb: float | None
     safety_margin_gb: float
     high_watermark: float

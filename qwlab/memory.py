@@ -16,6 +16,7 @@ from qwlab.step import CHUNK, MAX_PROMPT_ROWS, MAX_ROW_SNAPSHOTS
 # kernels' code and the graphs.
 CONTEXT_BYTES = 520 * 2**20
 RUNTIME_BYTES = 900 * 2**20
+NCCL_BYTES = GIB  # an allowance for its code and buffers, which has not been measured on two cards
 GRAPH_TOKENS = 1024  # the longest prompt piece that is replayed as a graph
 SCORE_SLICE = 128  # tokens whose logits exist at once while scoring
 CPU_POOL_BYTES = 4 * GIB
@@ -36,6 +37,7 @@ class MemoryPlan(Report):
     max_sequence_length: int
     longest_possible: int  # with the whole pool given to one sequence
     problem: str | None = None
+    ranks: int = 1  # each has this plan
 
     @property
     def fits(self) -> bool:
@@ -50,6 +52,8 @@ class MemoryPlan(Report):
 
     def headline(self) -> str:
         budget = "" if self.budget_bytes is None else f" of a budget of {self.budget_bytes / GIB:.2f} GiB"
+        if self.ranks > 1:
+            budget += f" for each of {self.ranks} ranks"
         if self.problem:
             return f"Does not fit: needs {self.total_bytes / GIB:.2f} GiB{budget}. {self.problem}"
         snapshots = f", {self.slots - self.seats} snapshots" if self.slots else ""
@@ -77,6 +81,16 @@ def activation_bytes(spec: ModelSpec, tokens: int, prompt_rows: int, itemsize: i
     return (max(needs) + 4 * tokens * hidden * itemsize) * 5 // 4
 
 
+def share_of_weights(spec: ModelSpec, whole_bytes: int, itemsize: int, ranks: int) -> int:
+    """About what one rank holds. The embedding, the routers and spare key-value heads are copied; the rest is split."""
+    rows = spec.vocab_size + (spec.count("experts") * spec.experts.count if spec.experts else 0)
+    if ranks > spec.attention.kv_heads:
+        spare = 2 * spec.attention.head_dim * (ranks - spec.attention.kv_heads)
+        whole_bytes += spec.count("attention") * spare * spec.hidden_size * itemsize
+    copied = rows * spec.hidden_size * itemsize
+    return copied + (whole_bytes - copied) // ranks
+
+
 def plan_memory(
     spec: ModelSpec,
     config: Config,
@@ -86,8 +100,13 @@ def plan_memory(
     on_gpu: bool,
     free_bytes: int | None = None,
     unforeseen_bytes: int = 0,
+    ranks: int = 1,
 ) -> MemoryPlan:
-    """`free_bytes` is what the card has free besides our context; `unforeseen_bytes` corrects an earlier plan."""
+    """One rank's plan, from the whole model's spec and that rank's `weight_bytes`.
+
+    `free_bytes` is what the card has free besides our context; `unforeseen_bytes` corrects an earlier plan.
+    """
+    spec = spec.share(ranks)
     limits = [] if free_bytes is None else [free_bytes + CONTEXT_BYTES]
     if config.max_gpu_memory_gb is not None:
         limits.append(int(config.max_gpu_memory_gb * GIB))
@@ -102,18 +121,27 @@ def plan_memory(
         fixed["workspace"] = max(workspace, scoring) + unforeseen_bytes
         if on_gpu:
             fixed["graphs"] = 64 * 2**20 + 2 * activation_bytes(spec, min(tokens, GRAPH_TOKENS), 1, itemsize)
-            fixed["CUDA runtime"] = RUNTIME_BYTES
-        plans.append(_divide(spec, config, budget, fixed, tokens, itemsize, on_gpu))
+            fixed["CUDA runtime"] = RUNTIME_BYTES + NCCL_BYTES * (ranks > 1 and config.collectives != "gloo")
+        plans.append(_divide(spec, config, budget, fixed, tokens, itemsize, on_gpu, ranks))
     return max(plans, key=lambda plan: (plan.fits, plan.max_sequence_length if plan.fits else plan.longest_possible))
 
 
 def _divide(
-    spec: ModelSpec, config: Config, budget: int | None, fixed: dict[str, int], tokens: int, itemsize: int, on_gpu: bool
+    spec: ModelSpec,
+    config: Config,
+    budget: int | None,
+    fixed: dict[str, int],
+    tokens: int,
+    itemsize: int,
+    on_gpu: bool,
+    ranks: int,
 ) -> MemoryPlan:
     page_size, token_bytes, slot_bytes = config.block_size, spec.token_bytes(itemsize), spec.slot_bytes(itemsize)
     wanted = config.max_sequence_length or spec.max_positions
     position_bytes = spec.attention.rope.dims * 4
     seat_bytes = spec.vocab_size * 73 // 8 + 4 * (wanted // page_size + 128)  # logits, penalties, mask, page table
+    if ranks > 1:
+        seat_bytes += spec.vocab_size * 4  # the logits again, as they are gathered
     ceiling = (config.num_gpu_blocks or 2**40) * page_size
 
     seats, snapshots = config.max_num_seqs or 1, config.max_snapshots or 0
@@ -151,7 +179,7 @@ def _divide(
         "state": slots * slot_bytes,
         "tables": seats * seat_bytes + length * position_bytes,
     }
-    plan = MemoryPlan(budget, parts, page_size, pages, seats, slots, tokens, length, longest)
+    plan = MemoryPlan(budget, parts, page_size, pages, seats, slots, tokens, length, longest, ranks=ranks)
     return replace(plan, problem=_problem(plan, spec, config, ceiling))
 
 

@@ -137,6 +137,7 @@ SETTINGS = (
     ),
     Setting("kernels", _choice("auto", "triton", "torch"), "auto, triton or torch (the plain reference path)", "auto"),
     Setting("tensor_parallel_size", _or_auto(_count(1)), "how many GPUs share the model"),
+    Setting("collectives", _choice("auto", "nccl", "gloo"), "auto, nccl or gloo (slow; ranks may share a GPU)", "auto"),
     Setting("max_gpu_memory_gb", _or_auto(_gigabytes(zero=False)), "GiB of each GPU that the engine may count on"),
     Setting("safety_margin_gb", _gigabytes(zero=True), "GiB of that to leave unused", 2.0),
     Setting("high_watermark", _fraction, "pool occupancy at which admission stops", 0.95),

@@ -1,6 +1,6 @@
 """A model's shape and behaviour. The rest of the engine reads these fields and never a family's name."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 # A slot keeps the convolution's inputs in a ring, indexed by position. A step reads the last three and writes a
@@ -76,6 +76,32 @@ class ModelSpec:
     def count(self, kind: str) -> int:
         """How many blocks have this kind of mixer or feed-forward."""
         return sum(kind in (block.mixer, block.ffn) for block in self.blocks)
+
+    def cannot_split(self, ranks: int) -> str | None:
+        """Why not, if so. With more ranks than key-value heads, neighbouring ranks keep copies of one."""
+        heads = {"query": self.attention.heads}
+        if ranks % self.attention.kv_heads:
+            heads["key-value"] = self.attention.kv_heads
+        if self.delta:
+            heads["delta-net key"] = self.delta.key_heads
+        for kind, count in heads.items():
+            if count % ranks:
+                return f"The model's {count} {kind} heads cannot be split over {ranks} devices."
+        return None
+
+    def share(self, ranks: int) -> "ModelSpec":
+        """One rank's heads. Widths are cut at whole groups of up to 128, so those given are the most it may have."""
+
+        def width(whole: int) -> int:
+            return min(-(-whole // (128 * ranks)) * 128, whole)
+
+        attention, delta, experts = self.attention, self.delta, self.experts
+        attention = replace(attention, heads=attention.heads // ranks, kv_heads=max(attention.kv_heads // ranks, 1))
+        if delta:
+            delta = replace(delta, key_heads=delta.key_heads // ranks, value_heads=delta.value_heads // ranks)
+        if experts:
+            experts = replace(experts, width=width(experts.width), shared_width=width(experts.shared_width))
+        return replace(self, attention=attention, delta=delta, experts=experts, dense_width=width(self.dense_width))
 
     def token_bytes(self, itemsize: int) -> int:
         """Keys and values of one token, over all blocks."""

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from qwlab.config import Config
 from qwlab.errors import ConfigError, DownloadError
-from qwlab.memory import MemoryPlan, choose_dtype, plan_memory
+from qwlab.memory import MemoryPlan
 
 FALLBACK_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -26,8 +26,6 @@ def find_model(config: Config, *, weights: bool) -> tuple[str, Path]:
 def refuse_unsupported(config: Config) -> None:
     if not isinstance(config, Config):
         raise ConfigError(f"Expected a Config, not {type(config).__name__}: try Config(model_path=...).")
-    if (config.tensor_parallel_size or 1) > 1:
-        raise ConfigError("This release runs on one device. Set TENSOR_PARALLEL_SIZE=1.")
     if config.speculation not in ("auto", "off"):
         raise ConfigError("This release has no speculative decoding. Set SPECULATION=off.")
 
@@ -35,12 +33,9 @@ def refuse_unsupported(config: Config) -> None:
 def plan(config: Config | None = None) -> MemoryPlan:
     """How memory would divide on a GPU or, with DEVICE=cpu, on a CPU. Reads the model's config.json and no device."""
     from qwlab.loader.metadata import read_metadata
+    from qwlab.worker.placement import plan_ahead, settled_ranks
 
     config = Config() if config is None else config
     refuse_unsupported(config)
     metadata = read_metadata(find_model(config, weights=False)[1], config.quantize)
-    itemsize = 4 if choose_dtype(config, metadata.weight_bytes(4), config.device != "cpu") == "float32" else 2
-    on_gpu = config.device in ("auto", "cuda")
-    return plan_memory(
-        metadata.spec, config, weight_bytes=metadata.weight_bytes(itemsize), itemsize=itemsize, on_gpu=on_gpu
-    )
+    return plan_ahead(config, metadata, settled_ranks(config, metadata) or 1)

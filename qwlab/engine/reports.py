@@ -1,6 +1,6 @@
 """What `status()` and `memory()` return."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from qwlab.engine.loop import Loop
@@ -119,7 +119,7 @@ def describe_memory(loop: Loop) -> Memory:
     """Takes no lock, so that a display in another thread never waits for a step."""
     plan, cache = loop.worker.plan, loop.scheduler.cache
     device = DeviceMemory(
-        str(loop.worker.device),
+        "",
         plan.budget_bytes,
         dict(plan.parts),
         plan.pages,
@@ -130,4 +130,6 @@ def describe_memory(loop: Loop) -> Memory:
         snapshots=len(cache.snapshots),
         snapshot_bytes=len(cache.snapshots) * plan.parts["state"] // (plan.slots or 1),
     )
-    return Memory((device,), loop.config.high_watermark, loop.config.low_watermark)
+    plans = getattr(loop.worker, "plans", None) or {str(loop.worker.device): plan}  # a RankGroup has one for each rank
+    devices = tuple(replace(device, device=name, parts=dict(each.parts)) for name, each in plans.items())
+    return Memory(devices, loop.config.high_watermark, loop.config.low_watermark)

@@ -1,11 +1,13 @@
-"""Embedding, blocks and head."""
+"""Embedding, blocks and head. With several ranks each holds a slice, and all hold the whole residual stream."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from qwlab.model.comm import ALONE, Comm
 from qwlab.model.layers import Attention, DeltaNet, Dense, Experts, register
 from qwlab.ops import Ops
 from qwlab.ops.types import Batch, Pages, Slots
@@ -16,8 +18,10 @@ from qwlab.spec import ModelSpec
 class Block(nn.Module):
     """A forward hook here, on `mixer` or on `ffn` sees the residual stream [tokens, hidden] after that part."""
 
-    def __init__(self, weights: BlockWeights, spec: ModelSpec) -> None:
+    def __init__(self, weights: BlockWeights, spec: ModelSpec, comm: Comm = ALONE) -> None:
+        """`spec` is the whole model's; `weights` are this rank's."""
         super().__init__()
+        self.comm, spec = comm, spec.share(comm.ranks)
         self.mixer: nn.Module
         self.ffn: nn.Module
         if isinstance(weights.mixer, AttentionWeights):
@@ -29,27 +33,38 @@ class Block(nn.Module):
             self.ffn = Dense(weights.ffn)
         else:
             assert spec.experts is not None
-            self.ffn = Experts(weights.ffn, spec.experts)
+            shared = 0 if weights.ffn.shared_down is None else weights.ffn.shared_down.shape[-1]
+            self.ffn = Experts(
+                weights.ffn, replace(spec.experts, width=weights.ffn.down.shape[-1], shared_width=shared)
+            )
         self.post_norms = (weights.mixer_post_norm, weights.ffn_post_norm) if spec.post_norms else None
         register(self, self.post_norms, "post_norms")
 
     def forward(self, h: Tensor, ops: Ops, batch: Batch, cache: Pages | Slots) -> Tensor:
-        if self.post_norms is None:
-            h = self.mixer(h, h, ops, batch, cache)
-            return self.ffn(h, h, ops)
-        h = ops.rms_norm(self.mixer(h, None, ops, batch, cache), self.post_norms[0], residual=h)
-        return ops.rms_norm(self.ffn(h, None, ops), self.post_norms[1], residual=h)
+        total, first = self.comm.sum, self.comm.rank == 0
+        if self.post_norms is None:  # the residual must enter each sum once
+            h = total(self.mixer(h, h if first else None, ops, batch, cache))
+            return total(self.ffn(h, h if first else None, ops))
+        h = ops.rms_norm(total(self.mixer(h, None, ops, batch, cache)), self.post_norms[0], residual=h)
+        return ops.rms_norm(total(self.ffn(h, None, ops)), self.post_norms[1], residual=h)
 
 
 class Decoder(nn.Module):
-    def __init__(self, weights: ModelWeights, spec: ModelSpec) -> None:
+    def __init__(self, weights: ModelWeights, spec: ModelSpec, comm: Comm = ALONE) -> None:
         super().__init__()
-        self.spec, self.norm, self.head = spec, weights.norm, weights.head
+        self.spec, self.comm, self.norm, self.head = spec, comm, weights.norm, weights.head
         self.embedding: Tensor
         register(self, weights.embedding, "embedding")
-        self.blocks = nn.ModuleList(Block(block, spec) for block in weights.blocks)
+        self.blocks = nn.ModuleList(Block(block, spec, comm) for block in weights.blocks)
         register(self, weights.norm, "norm")
         register(self, weights.head, "head")
+
+    @property
+    def nbytes(self) -> int:
+        """A tied head is counted once, also where it is a slice of the embedding."""
+        table = self.embedding.data_ptr()
+        inside = range(table, table + self.embedding.nbytes)
+        return len(inside) + sum(tensor.nbytes for tensor in self.buffers() if tensor.data_ptr() not in inside)
 
     def forward(self, ops: Ops, batch: Batch, caches: Sequence[Pages | Slots]) -> Tensor:
         """Advance the batch's rows in `caches`, one for each block. Returns the stream before the final norm."""
@@ -59,7 +74,17 @@ class Decoder(nn.Module):
         return h
 
     def logits(self, h: Tensor, ops: Ops, out: Tensor | None = None) -> Tensor:
-        """fp32 [tokens, vocabulary]."""
+        """fp32 [tokens, vocabulary], the same on every rank."""
         if out is None:
             out = h.new_empty(len(h), self.spec.vocab_size, dtype=torch.float32)
-        return ops.linear(h, self.head, norm=self.norm, out=out)
+        if (ranks := self.comm.ranks) == 1:
+            return ops.linear(h, self.head, norm=self.norm, out=out)
+        # Each rank computes its columns into a line of its own, padded to the widest share.
+        columns = out.tensor_split([self.spec.vocab_size * rank // ranks for rank in range(1, ranks)], 1)
+        lines = out.new_empty(ranks, max(part.numel() for part in columns))
+        shares = [line[: part.numel()].view(part.shape) for line, part in zip(lines, columns, strict=True)]
+        ops.linear(h, self.head, norm=self.norm, out=shares[self.comm.rank])
+        self.comm.gather(lines)
+        for part, share in zip(columns, shares, strict=True):
+            part.copy_(share)
+        return out

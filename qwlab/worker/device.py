@@ -1,8 +1,10 @@
-"""Which device, number type and ops a Config means on this machine."""
+"""Which devices, number type and ops a Config means on this machine."""
 
 import gc
 import logging
 import os
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -14,41 +16,84 @@ from qwlab.spec import ModelSpec
 log = logging.getLogger("qwlab")
 
 
-def choose_device(config: Config) -> torch.device:
-    named = None if config.source("cuda_visible_devices") == "environment" else config.cuda_visible_devices
+def named_gpus(config: Config) -> tuple[int, ...] | None:
+    """Those of `.env` or an argument. The environment's only limit the choice: schedulers set it too."""
+    return None if config.source("cuda_visible_devices") == "environment" else config.cuda_visible_devices
+
+
+def choose_devices(config: Config) -> list[torch.device]:
+    """All that may be used, best first."""
+    numbers, named = config.cuda_visible_devices, named_gpus(config)
     if config.device == "mps" and not torch.backends.mps.is_available():
         raise ConfigError("DEVICE is mps, but torch finds no such device.")
     if config.device in ("cpu", "mps"):
-        return torch.device(config.device)
+        return [torch.device(config.device)]
     if not torch.cuda.is_available():
-        if config.device == "cuda" or named:
+        if config.device == "cuda" or numbers:
             asked = "DEVICE is cuda" if config.device == "cuda" else "CUDA_VISIBLE_DEVICES names a GPU"
             raise ConfigError(f"{asked}, but torch {torch.__version__} finds none. Set DEVICE=cpu to run without one.")
-        return torch.device("cpu")
+        return [torch.device("cpu")]
+    current = torch.cuda.current_device()
+    seen = [torch.device("cuda", i) for i in sorted(range(torch.cuda.device_count()), key=lambda i: i != current)]
+    if not numbers:
+        return seen
+    # torch's numbers differ from nvidia-smi's if the shell hides or reorders cards, and it reads the variable once.
+    listed, by_uuid = _smi_uuids(), {uuid_of(device): device for device in seen}
+    if listed and max(numbers) >= len(listed):
+        last = len(listed) - 1
+        raise ConfigError(f"CUDA_VISIBLE_DEVICES names GPU {max(numbers)}, but this machine's are 0 to {last}.")
+    hidden = [number for number in numbers if not listed or listed[number] not in by_uuid]
+    if not hidden:
+        return [by_uuid[listed[number]] for number in numbers]
     if not named:
-        return torch.device("cuda", torch.cuda.current_device())
-    indices = [_torch_index(number) for number in named]
-    if len(named) > 1:
-        log.warning("qwlab runs on one device: using GPU %d of CUDA_VISIBLE_DEVICES.", named[0])
-    return torch.device("cuda", indices[0])
+        names = ", ".join(map(smi_name, seen))
+        log.warning("CUDA reads the environment's CUDA_VISIBLE_DEVICES as %s, so using that.", names)
+        return seen
+    if not listed:
+        raise ConfigError("NVIDIA's management library did not answer. Set CUDA_VISIBLE_DEVICES in the shell instead.")
+    shell = os.environ.get("CUDA_VISIBLE_DEVICES")
+    raise ConfigError(
+        f"GPU {hidden[0]} is hidden from this process, whose environment has CUDA_VISIBLE_DEVICES={shell}."
+    )
 
 
-def _torch_index(number: int) -> int:
-    """torch's number for the GPU that nvidia-smi calls `number`; they differ if the shell hides or reorders some."""
+def choose_device(config: Config) -> torch.device:
+    return choose_devices(config)[0]
+
+
+def uuid_of(device: torch.device) -> str:
+    return f"GPU-{torch.cuda.get_device_properties(device).uuid}"
+
+
+def smi_name(device: torch.device) -> str:
+    if device.type != "cuda":
+        return device.type
+    listed, uuid = _smi_uuids(), uuid_of(device)
+    return f"{f'GPU {listed.index(uuid)}' if uuid in listed else device} ({torch.cuda.get_device_name(device)})"
+
+
+def free_bytes(device: torch.device) -> int:
+    """Asks the driver, since asking torch would leave a context on a card that we may not use."""
+    free = _ask_each_gpu(lambda nvml, gpu: (nvml.nvmlDeviceGetUUID(gpu), nvml.nvmlDeviceGetMemoryInfo(gpu).free))
+    return dict(free).get(uuid_of(device), torch.cuda.get_device_properties(device).total_memory)
+
+
+def _smi_uuids() -> list[str]:
+    return _ask_each_gpu(lambda nvml, gpu: nvml.nvmlDeviceGetUUID(gpu))
+
+
+def _ask_each_gpu(question: Callable[[Any, Any], Any]) -> list[Any]:
+    """In nvidia-smi's order. Empty if the driver will not say."""
     import pynvml
 
-    pynvml.nvmlInit()
     try:
-        if number >= (count := pynvml.nvmlDeviceGetCount()):
-            raise ConfigError(f"CUDA_VISIBLE_DEVICES names GPU {number}, but this machine's are 0 to {count - 1}.")
-        uuid = pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetHandleByIndex(number))
-    finally:
-        pynvml.nvmlShutdown()
-    for index in range(torch.cuda.device_count()):
-        if uuid.endswith(str(torch.cuda.get_device_properties(index).uuid)):
-            return index
-    shell = os.environ.get("CUDA_VISIBLE_DEVICES")
-    raise ConfigError(f"GPU {number} is hidden from this process, whose environment has CUDA_VISIBLE_DEVICES={shell}.")
+        pynvml.nvmlInit()
+        try:
+            return [question(pynvml, pynvml.nvmlDeviceGetHandleByIndex(i)) for i in range(pynvml.nvmlDeviceGetCount())]
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError:
+        return []
 
 
 def choose_ops(config: Config, spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> Ops:

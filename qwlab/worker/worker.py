@@ -40,7 +40,7 @@ class Worker:
         self.model, self.ops, self.plan = model, ops, plan
         self.device, self.dtype = model.embedding.device, model.embedding.dtype
         self.on_gpu = self.device.type == "cuda"
-        spec = model.spec
+        spec = model.spec.share(model.comm.ranks)
         self.pools = Pools(spec, plan, self.device, self.dtype)
         self.tables = SeatTables(plan, spec.vocab_size, self.device)
         self._rope = rope_table(spec.attention.rope, plan.max_sequence_length, self.device)
@@ -71,8 +71,9 @@ class Worker:
             with self.ops.compiling():  # no kernel runs, so the embedding needs its ids from elsewhere
                 self._run_idle(shapes, replace(self.ops, read_cursors=TORCH.read_cursors))
             self._run_idle(shapes, self.ops)
-            self.graphs = Graphs(self.plan, self.device)
-            self.graphs.capture(lambda words, shape: self.forward(words, shape, self.ops))
+            if self.model.comm.capturable:
+                self.graphs = Graphs(self.plan, self.device)
+                self.graphs.capture(lambda words, shape: self.forward(words, shape, self.ops))
 
     def submit(self, step: Step, eager: Ops | None = None) -> Pending:
         """With `eager`, run those ops and no graph, so that hooks fire and may keep what they see."""

@@ -1,0 +1,67 @@
+"""From a folder to a ready Worker that is inside its budget."""
+
+from contextlib import nullcontext
+from pathlib import Path
+
+import torch
+
+from qwlab.config import Config
+from qwlab.errors import BudgetError
+from qwlab.loader.metadata import Metadata
+from qwlab.loader.weights import load_weights
+from qwlab.memory import MemoryPlan, choose_dtype, plan_memory, share_of_weights
+from qwlab.model.comm import ALONE, Comm
+from qwlab.model.decoder import Decoder
+from qwlab.spec import ModelSpec
+from qwlab.worker.device import choose_ops, release_memory
+from qwlab.worker.worker import Worker
+
+
+def load_worker(
+    config: Config, folder: Path, metadata: Metadata, device: torch.device, comm: Comm = ALONE, sharing: int = 1
+) -> Worker:
+    """`sharing` ranks divide what the card has free."""
+    on_gpu, spec = device.type == "cuda", metadata.spec
+    dtype = getattr(torch, choose_dtype(config, metadata.weight_bytes(4), device.type != "cpu"))
+    ops, itemsize = choose_ops(config, spec, device, dtype), dtype.itemsize
+    with torch.cuda.device(device) if on_gpu else nullcontext():
+        release_memory()
+        free = torch.cuda.mem_get_info(device)[0] // sharing if on_gpu else None
+        before = torch.cuda.memory_reserved(device) if on_gpu else 0
+        expected = share_of_weights(spec, metadata.weight_bytes(itemsize), itemsize, comm.ranks)
+        agree_on_plan(comm, spec, config, itemsize, free, expected)  # refuse before reading any weights
+        try:
+            tensors = load_weights(
+                folder, metadata, device=device, dtype=dtype, rank=comm.rank, ranks=comm.ranks, progress=comm.rank == 0
+            )
+            model = Decoder(tensors, spec, comm)
+            weights = torch.cuda.memory_reserved(device) - before if on_gpu else model.nbytes
+            unforeseen = 0
+            while True:
+                plan = agree_on_plan(comm, spec, config, itemsize, free, weights, unforeseen)
+                worker = Worker(model, ops, plan)
+                worker.warm_up()
+                if not on_gpu:
+                    return worker
+                torch.cuda.empty_cache()
+                held = comm.most(torch.cuda.memory_reserved(device) - before) + plan.parts["CUDA runtime"]
+                if (excess := held - (plan.budget_bytes or 0)) <= 0:
+                    return worker
+                unforeseen += excess + 2**26
+                worker.close()
+        except torch.OutOfMemoryError as error:
+            cause = str(error).partition("\n")[0][:200]
+    raise BudgetError(f"The card filled up while the engine started; is another program taking memory? {cause}")
+
+
+def agree_on_plan(
+    comm: Comm, spec: ModelSpec, config: Config, itemsize: int, free: int | None, weights: int, unforeseen: int = 0
+) -> MemoryPlan:
+    """One plan for all ranks, since they share page and slot ids. It fits the tightest. `free` is None off a GPU."""
+    plan = plan_memory(
+        spec, config, weight_bytes=comm.most(weights), itemsize=itemsize, on_gpu=free is not None,
+        free_bytes=None if free is None else -comm.most(-free), unforeseen_bytes=unforeseen, ranks=comm.ranks,
+    )  # fmt: skip
+    if not plan.fits:
+        raise BudgetError(repr(plan))
+    return plan
