@@ -112,6 +112,14 @@ def test_a_reply_with_a_schema_cannot_end_while_thinking(talker, overlap):
     assert_valid(reply)
 
 
+def test_a_run_preempted_while_thinking_gets_its_mask_again(talker, overlap):
+    engine = talker(OPENS, num_gpu_blocks=8)
+    script(engine, 0, [TURN_END] * 128)
+    for reply in samples(engine, 4, json_schema={"const": 7}, thinking_budget=40):
+        assert reply.text == "7"
+    assert engine.trace.count("preempt") > 0
+
+
 def test_a_closing_tag_in_pieces_does_not_run_into_the_answer(talker, overlap, tmp_path):
     path = next(tmp_path.glob("*/tokenizer.json"))
     saved = json.loads(path.read_text())
