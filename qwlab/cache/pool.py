@@ -59,5 +59,10 @@ class PagePool:
             pins[page] += change
             self.pinned += (pins[page] > 0) - was
 
+    def survey(self, stride: int) -> list[int]:
+        """For every `stride`-th page: 2 if a running sequence holds it, 1 if it is evictable, 0 if it is free."""
+        pages = range(0, self.size, stride)
+        return [2 if self._pins[page] else int(bool(self.references[page]) or page in self.idle) for page in pages]
+
     def unpinned(self, pages: Iterable[int]) -> int:
         return sum(not self._pins[page] for page in pages)
