@@ -167,7 +167,7 @@ def test_check_exits_with_its_verdict(qwlab):
         (["complete", "--file", "."], "Cannot read ."),
         (["complete", "a", "--logprobs", "1"], "needs --json"),
         (["complete", "a", "--temperature", "-1"], "temperature must be"),
-        (["complete", "caf\udce9"], "UTF-8"),
+        (["complete", "caf\udce9"], "wrong encoding"),
         (["complete", "a" * 40, "--max-sequence-length", "32"], "Raise MAX_SEQUENCE_LENGTH"),
         (["chat", " "], "message is empty"),
         (["check", "--tokens", "3"], "16 or more"),

@@ -9,11 +9,12 @@ from typing import Any
 from qwlab.cli.flags import add_options, read_options
 from qwlab.cli.keyboard import line_reader
 from qwlab.cli.prompts import STDIN, read_prompt, stdin_is_terminal
-from qwlab.cli.terminal import describe_engine, describe_reply, note, say, write
+from qwlab.cli.terminal import note, say, write
 from qwlab.config import Config
 from qwlab.engine.engine import InferenceEngine
 from qwlab.engine.replies import Completion, Piece
 from qwlab.errors import QwlabError, RequestError
+from qwlab.lab.describe import describe_engine, describe_reply
 from qwlab.server.mcp import MAX_ROUNDS, McpTools, tool_message
 
 HELP = "Ctrl-C stops a reply. /undo forgets the last turn, /clear all of them, and /exit or Ctrl-D leaves."

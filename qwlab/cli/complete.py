@@ -9,10 +9,11 @@ from typing import Any
 
 from qwlab.cli.flags import add_options, read_options
 from qwlab.cli.prompts import STDIN, read_prompt, read_prompt_lines, stdin_is_terminal
-from qwlab.cli.terminal import count, describe_engine, describe_reply, note, say, write
+from qwlab.cli.terminal import note, say, write
 from qwlab.config import Config
 from qwlab.engine.engine import InferenceEngine
 from qwlab.errors import RequestError
+from qwlab.lab.describe import count, describe_engine, describe_reply
 
 JSON_VERSION = 1
 

@@ -5,10 +5,11 @@ import os
 import signal
 from contextlib import closing
 
-from qwlab.cli.terminal import count, note
+from qwlab.cli.terminal import note
 from qwlab.config import Config
 from qwlab.engine.engine import InferenceEngine
 from qwlab.errors import ConfigError
+from qwlab.lab.describe import count
 
 KEY_VARIABLE = "QWLAB_API_KEY"
 

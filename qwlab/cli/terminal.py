@@ -5,10 +5,6 @@ import re
 import sys
 from typing import TextIO
 
-from qwlab.engine.engine import InferenceEngine
-from qwlab.engine.replies import Completion
-from qwlab.report import GIB
-
 # Every control character but tab and line feed, and the marks that reorder what follows them.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -32,24 +28,3 @@ def say(line: object) -> None:
 
 def note(line: str, *, dim: bool = False) -> None:
     write(sys.stderr, f"{line}\n", dim=dim)
-
-
-def describe_reply(reply: Completion) -> str:
-    timings, cached = reply.timings, f" ({reply.cached_tokens:,} cached)" if reply.cached_tokens else ""
-    rate = f" at {timings.tokens_per_s:,.1f} tokens/s" if timings.tokens_per_s else ""
-    first = "" if timings.first_token_s is None else f", first token after {timings.first_token_s:.2f} s"
-    ending = {"length": " Cut off by the length limit.", "abort": " Stopped."}.get(reply.finish_reason, "")
-    return f"{count(len(reply.tokens), 'token')}{rate}; prompt of {reply.prompt_tokens:,}{cached}{first}.{ending}"
-
-
-def describe_engine(engine: InferenceEngine) -> str:
-    status, memory = engine.status(), engine.memory()
-    weights = sum(device.parts["weights"] for device in memory.devices)
-    return (
-        f"{status.model} on {status.device} in {status.dtype}. "
-        f"Memory: {memory.total_bytes / GIB:.2f} GiB set aside, {weights / GIB:.2f} GiB of it weights."
-    )
-
-
-def count(n: int, noun: str) -> str:
-    return f"{n:,} {noun}{'s' * (n != 1)}"

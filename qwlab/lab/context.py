@@ -9,7 +9,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -22,7 +22,7 @@ from qwlab.errors import RequestError
 from qwlab.lab.layer_check import layers_of
 from qwlab.lab.profile import LIMITS, _cost
 from qwlab.lab.stored import Conditions, Stored, Table
-from qwlab.ops import Ops
+from qwlab.lab.twins import using, wrapped
 
 __all__ = ["ContextProfile", "profile_context"]
 
@@ -43,38 +43,45 @@ class ContextProfile(Stored):
     ops: Table  # of the longest prompt: context, tokens, layer, op, calls, ms, limit_ms
 
     def headline(self) -> str:
-        return f"{self._source}."
+        return f"{self.conditions.line}."
 
     def records(self) -> Table:
         return self.lengths
 
     def by_op(self) -> Any:
         """A DataFrame of each op's total over the longest prompt, the slowest first."""
+        totals = self._ops_frame().groupby(["layer", "op"])[["calls", "ms", "limit_ms"]].sum()
+        totals["% of time"], totals["% of limit"] = 100 * totals.ms / totals.ms.sum(), 100 * totals.limit_ms / totals.ms
+        return totals.sort_values("ms", ascending=False)
+
+    def by_layer(self) -> Any:
+        """A DataFrame of milliseconds per 1,000 tokens, by context: a column for each kind of layer, and "limit"."""
+        ops = self._ops_frame()
+        ops[["ms", "limit_ms"]] = ops[["ms", "limit_ms"]].mul(1000 / ops.tokens, axis=0)
+        layers = ops.pivot_table("ms", "context", "layer", "sum", fill_value=0)
+        return layers.assign(limit=ops.groupby("context").limit_ms.sum())
+
+    def _ops_frame(self) -> Any:
         import pandas
 
         if not self.ops:
             raise RequestError("This profile has no times by op. Run it with ops=True, and to its end.")
-        totals = pandas.DataFrame(self.ops).groupby(["layer", "op"])[["calls", "ms", "limit_ms"]].sum()
-        totals["% of time"], totals["% of limit"] = 100 * totals.ms / totals.ms.sum(), 100 * totals.limit_ms / totals.ms
-        return totals.sort_values("ms", ascending=False)
+        return pandas.DataFrame(self.ops)
 
 
 def profile_context(
     engine: InferenceEngine, lengths: Iterable[int], *, ops: bool = True, progress: Progress | None = None
 ) -> ContextProfile:
-    """Time a random prompt of each length. `progress(stage, tokens read, length)` is called after each chunk.
+    """Time a random prompt of each length. `progress(stage, tokens read, length)` is called after each step.
 
     An interrupt carries what was finished as its `profile`.
     """
-    if isinstance(lengths, str) or not isinstance(lengths, Iterable) or not (lengths := list(lengths)):
-        raise RequestError("Give a list of prompt lengths, such as [8_192, 200_000].")
-    lengths = sorted({whole("A length", length, 2 * QUESTION_TOKENS) for length in lengths})
-    engine._ready().check_length(lengths[-1], NEW_TOKENS)
+    lengths = check_lengths(engine, lengths)
     conditions, tell = Conditions.of(engine), progress or (lambda *_: None)
     profile = ContextProfile(conditions, *_limits(engine, conditions), [], [], [])
     draw = partial(random.Random().choices, range(engine.model.spec.vocab_size))
     try:
-        _run(engine, draw(k=QUESTION_TOKENS), 2, None)  # the first request of a process or a thread is slower
+        _run(engine, draw(k=QUESTION_TOKENS), 2, partial(tell, "Warming up"))
         for length in lengths:
             prompt = draw(k=length)
             first, decode, chunks = _run(engine, prompt, NEW_TOKENS, partial(tell, f"Reading {length:,} tokens"))
@@ -104,16 +111,26 @@ def profile_context(
     return profile
 
 
+def check_lengths(engine: InferenceEngine, lengths: Iterable[int]) -> list[int]:
+    if isinstance(lengths, str) or not isinstance(lengths, Iterable) or not (lengths := list(lengths)):
+        raise RequestError("Give a list of prompt lengths, such as [8_192, 200_000].")
+    lengths = sorted({whole("A length", length, 2 * QUESTION_TOKENS) for length in lengths})
+    engine._ready().check_length(lengths[-1], NEW_TOKENS)
+    return lengths
+
+
 def _run(
-    engine: InferenceEngine, prompt: list[int], new: int, progress: Callable[[int, int], None] | None
+    engine: InferenceEngine, prompt: list[int], new: int, progress: Callable[[int, int], None]
 ) -> tuple[float, float, list[StepRecord]]:
     """Seconds to the first token and from there to the last, and the steps that read the prompt."""
-    started = time.perf_counter()
+    started, times = time.perf_counter(), []
     seq_id = engine.create_sequence(prompt)
     try:
         stream = engine.generate(seq_id, new, temperature=0, ignore_eos=True)
         stream.on_prompt = progress
-        times = [time.perf_counter() for _ in stream]
+        for _ in stream:
+            times.append(time.perf_counter())
+            progress(len(prompt), len(prompt))
     finally:
         engine.free(seq_id)
     since = started - engine.trace.started
@@ -133,10 +150,7 @@ class _Clock:
 
     @contextmanager
     def running(self) -> Iterator["_Clock"]:
-        model, loop = self._engine.model, self._engine._ready().loop
-        plain = loop.worker.ops
-        names = [field.name for field in fields(Ops) if field.name not in ("name", "compiling")]
-        timed = replace(plain, **{name: partial(self._time, name, getattr(plain, name)) for name in names})  # type: ignore[arg-type]
+        model, plain = self._engine.model, self._engine._ready().loop.worker.ops
         with ExitStack() as stack:
             stack.enter_context(
                 model.blocks[0].register_forward_pre_hook(lambda _, args: self._new_chunk(len(args[0])))
@@ -144,8 +158,7 @@ class _Clock:
             for kind, layer in layers_of(self._engine).values():
                 stack.enter_context(layer.register_forward_pre_hook(partial(self._enter, kind)))
                 stack.enter_context(layer.register_forward_hook(partial(self._enter, None)))
-            loop.eager.append(timed)
-            stack.callback(loop.eager.remove, timed)
+            stack.enter_context(using(self._engine, wrapped(plain, self._time)))
             yield self
 
     def rows(self) -> Table:

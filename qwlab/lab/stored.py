@@ -13,6 +13,7 @@ import torch
 
 from qwlab.engine.engine import InferenceEngine
 from qwlab.errors import ConfigError
+from qwlab.lab.describe import count
 from qwlab.lab.synthetic import MARKER
 from qwlab.report import Report
 
@@ -51,6 +52,10 @@ class Conditions:
         random = " (random weights)" * (self.weights == "random")
         return f"{self.model}{random}, {self.dtype}, {self.kernels} ops\n{self.machine}"
 
+    @property
+    def line(self) -> str:
+        return str(self).replace("\n", ", on ")
+
 
 @dataclass(frozen=True, repr=False)
 class Stored(Report):
@@ -81,15 +86,14 @@ class Stored(Report):
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise ConfigError(f"{path} cannot be read as a {cls.__name__}: {error!r}") from None
 
-    @property
-    def _source(self) -> str:
-        return str(self.conditions).replace("\n", ", on ")
-
 
 def _dump(value: object) -> str:
     if not (isinstance(value, list) and value):
         return json.dumps(value)
-    rows = [list(value[0]), *([round(v, 4) if isinstance(v, float) else v for v in row.values()] for row in value)]
+    rows = [
+        list(value[0]),
+        *([float(f"{v:.6g}") if isinstance(v, float) else v for v in row.values()] for row in value),
+    ]
     return "[\n" + ",\n".join(json.dumps(row, separators=(",", ":")) for row in rows) + "\n]"
 
 
@@ -100,6 +104,5 @@ def _restore(value: Any) -> Any:
 def _processor() -> str:
     table = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.+)", table.read_text()) if table.exists() else None
-    return (
-        f"CPU ({named[1] if named else platform.processor() or platform.machine()}), threads: {torch.get_num_threads()}"
-    )
+    name, threads = named[1] if named else platform.processor() or platform.machine(), torch.get_num_threads()
+    return f"{name} CPU ({count(threads, 'thread')})"

@@ -3,13 +3,13 @@
 import gc
 import random
 from dataclasses import dataclass
-from typing import Self
+from typing import Any
 
 import torch
 
 from qwlab.engine.engine import InferenceEngine
 from qwlab.engine.planning import plan
-from qwlab.errors import BudgetError
+from qwlab.errors import BudgetError, EngineError
 from qwlab.lab.stored import Conditions, Stored, Table
 from qwlab.report import GIB
 from qwlab.worker.device import choose_device
@@ -32,7 +32,9 @@ class Recording(Stored):
     events: Table
 
     @classmethod
-    def of(cls, engine: InferenceEngine) -> Self:
+    def of(cls, engine: "InferenceEngine | Recording") -> "Recording":
+        if isinstance(engine, Recording):
+            return engine
         memory, steps = engine.memory(), engine.trace.records()
         events, device = [event._asdict() for event in list(engine.trace.events)], memory.devices[0]
         start = steps[0]["time_s"] - steps[0]["step_ms"] / 1000 if steps else 0
@@ -41,10 +43,16 @@ class Recording(Stored):
         return cls(Conditions.of(engine), device.budget_bytes, device.parts, device.pages, *marks, steps, events)
 
     def headline(self) -> str:
-        return f"{len(self.steps):,} steps of {self._source}."
+        return f"{len(self.steps):,} steps of {self.conditions.line}."
 
     def records(self) -> Table:
         return self.steps
+
+    def some_steps(self) -> Any:
+        """As `to_frame`, but refuses an empty trace."""
+        if not self.steps:
+            raise EngineError("The trace is empty, so there is nothing to plot. Generate something first.")
+        return self.to_frame()
 
     def shown(self) -> Table:
         kinds = [event["kind"] for event in self.events]
@@ -87,7 +95,9 @@ class Footprint(Stored):
     stages: Table
 
     def headline(self) -> str:
-        return f"{self._source}.\nPlanned: {sum(self.planned.values()) / GIB:.2f} GiB. Measured, {self.measure}:"
+        return (
+            f"{self.conditions.line}.\nPlanned: {sum(self.planned.values()) / GIB:.2f} GiB. Measured, {self.measure}:"
+        )
 
     def records(self) -> Table:
         return [row | {"GiB": row["bytes"] / GIB} for row in self.stages]

@@ -1,0 +1,26 @@
+"""A reply or an engine in one line, for the terminal and the widgets."""
+
+from qwlab.engine.engine import InferenceEngine
+from qwlab.engine.replies import Completion
+from qwlab.report import GIB
+
+
+def describe_reply(reply: Completion) -> str:
+    timings, cached = reply.timings, f" ({reply.cached_tokens:,} cached)" if reply.cached_tokens else ""
+    rate = f" at {timings.tokens_per_s:,.1f} tokens/s" if timings.tokens_per_s else ""
+    first = "" if timings.first_token_s is None else f", first token after {timings.first_token_s:.2f} s"
+    ending = {"length": " Cut off by the length limit.", "abort": " Stopped."}.get(reply.finish_reason, "")
+    return f"{count(len(reply.tokens), 'token')}{rate}; prompt of {reply.prompt_tokens:,}{cached}{first}.{ending}"
+
+
+def describe_engine(engine: InferenceEngine) -> str:
+    status, memory = engine.status(), engine.memory()
+    weights = sum(device.parts["weights"] for device in memory.devices)
+    return (
+        f"{status.model} on {status.device} in {status.dtype}. "
+        f"Memory: {memory.total_bytes / GIB:.2f} GiB set aside, {weights / GIB:.2f} GiB of it weights."
+    )
+
+
+def count(n: int, noun: str) -> str:
+    return f"{n:,} {noun}{'s' * (n != 1)}"

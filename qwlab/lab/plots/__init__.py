@@ -1,0 +1,26 @@
+"""A figure for each result. Each takes and returns an Axes, and names the model and the machine."""
+
+from qwlab.lab.plots.accuracy import plot_check, plot_drift, plot_recall, plot_tokens, plot_twins
+from qwlab.lab.plots.context import plot_chunks, plot_first_token, plot_ops
+from qwlab.lab.plots.memory import plot_footprint, plot_memory, plot_plan, plot_pool
+from qwlab.lab.plots.speed import plot_batching, plot_bench, plot_gaps, plot_latency, plot_replies
+
+__all__ = [
+    "plot_batching",
+    "plot_bench",
+    "plot_check",
+    "plot_chunks",
+    "plot_drift",
+    "plot_first_token",
+    "plot_footprint",
+    "plot_gaps",
+    "plot_latency",
+    "plot_memory",
+    "plot_ops",
+    "plot_plan",
+    "plot_pool",
+    "plot_recall",
+    "plot_replies",
+    "plot_tokens",
+    "plot_twins",
+]

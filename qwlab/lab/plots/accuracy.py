@@ -1,0 +1,81 @@
+"""Figures of what a model says, and of how far two ways of computing it agree."""
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from qwlab.engine.engine import InferenceEngine
+from qwlab.engine.replies import Completion
+from qwlab.lab.check import Check
+from qwlab.lab.frames import tokens_frame
+from qwlab.lab.plots.canvas import BLUE, ORANGE, SERIES, frame, legend, whole_ticks
+from qwlab.lab.stored import Conditions
+from qwlab.lab.studies import BatchStudy, Recall
+from qwlab.lab.twins import Twins
+
+LABELLED_TOKENS = 48
+
+
+def plot_tokens(engine: InferenceEngine, reply: Completion, ax: Axes | None = None) -> Axes:
+    """The probability of each token of a reply that was asked for with `logprobs`."""
+    tokens = tokens_frame(engine, reply)
+    ax = frame(ax, Conditions.of(engine), "Probability of each token", "token of the reply", "probability")
+    ax.bar(tokens.index, tokens.probability, 0.8 if len(tokens) < 200 else 1, color=BLUE)
+    if len(tokens) <= LABELLED_TOKENS:
+        labels = [ascii(text.strip(" ") or text)[1:-1][:14] for text in tokens.text]  # the font lacks most scripts
+        ax.set_xticks(tokens.index, labels, rotation=60, ha="right", rotation_mode="anchor", parse_math=False)
+        ax.tick_params(axis="x", labelsize="small")
+        ax.set_xlabel("")
+    ax.set(xlim=(-0.7, len(tokens) - 0.3), ylim=(0, 1))
+    return ax
+
+
+def plot_recall(recall: Recall, ax: Axes | None = None) -> Axes:
+    """The right answer's log-probability by where the fact was planted, for each length."""
+    ax = frame(ax, recall.conditions, "Finding a planted fact", "depth of the fact in the text", "")
+    for index, (length, rows) in enumerate(recall.to_frame().groupby("length")):
+        ax.plot(rows.depth, rows.logprob, "o-", color=SERIES[index % len(SERIES)], label=f"{length:,} tokens")
+    ax.axhline(recall.control, color="black", linestyle="--", linewidth=1, label="with no fact")
+    ax.set(ylabel="log-probability of the answer", ylim=(None, -0.04 * ax.get_ylim()[0]))
+    ax.xaxis.set_major_formatter("{x:.0%}")
+    return legend(ax, 5)
+
+
+def plot_drift(study: BatchStudy, ax: Axes | None = None) -> Axes:
+    """How far each run's log-probabilities are from those of the run alone, up to its first changed token."""
+    ax = frame(ax, study.conditions, "Does company change the answer?", "token of the reply", "", height=4)
+    for index, run in enumerate(study.runs[1:]):
+        differences = [row["difference"] for row in study.drift if row["run"] == run["run"]]
+        colour, changed = SERIES[index % len(SERIES)], run["first_changed"]
+        label = f"{run['run']}: {'same tokens' if changed is None else f'differs from {changed}'}"
+        ax.plot(differences, ".-", color=colour, linewidth=1, label=label, clip_on=False)
+        if changed is not None:
+            ax.plot(changed, differences[-1] if differences else 0, "X", color=colour, markersize=10, clip_on=False)
+    ax.set(ylabel="difference in log-probability", ylim=(0, None))
+    ax.xaxis.set_major_locator(whole_ticks())
+    ax.yaxis.set_major_formatter("{x:g}")
+    return legend(ax, 3)
+
+
+def plot_check(engine: InferenceEngine, check: Check, ax: Axes | None = None) -> Axes:
+    """Each layer's error against plain torch, from `run_check`."""
+    layers = check.layers.to_frame()
+    ax = frame(ax, Conditions.of(engine), "Error of each layer against plain torch", "block", "relative error")
+    for phase, colour, marker in zip(layers.columns[2:], SERIES, "osD", strict=False):
+        ax.plot(layers.index / 2, layers[phase], marker, color=colour, markersize=4, label=phase, clip_on=False)
+    ax.set_ylim(0, None)
+    ax.xaxis.set_major_locator(whole_ticks())
+    ax.yaxis.set_major_formatter("{x:g}")
+    return legend(ax)
+
+
+def plot_twins(twins: Twins, ax: Axes | None = None) -> Axes:
+    """How far the log-probabilities move when one op is swapped for its kernel."""
+    rows = twins.to_frame().iloc[::-1]
+    title, x = "One kernel in place of its twin", "largest difference in log-probability"
+    ax = frame(ax, twins.conditions, title, x, "", height=1.6 + 0.3 * len(rows))
+    ax.grid(False)
+    bars = ax.barh(rows.op, rows.difference, 0.6, color=np.where(rows.op == "all", ORANGE, BLUE))
+    ax.bar_label(bars, [f"{value:.2g}" for value in rows.difference], padding=4)
+    ax.set_xlim(0, rows.difference.max() * 1.15 or 1)
+    ax.xaxis.set_major_formatter("{x:g}")
+    return ax

@@ -1,0 +1,105 @@
+"""The kernels beside their twins in plain torch: their source, and what swapping one for the other changes."""
+
+import html
+import inspect
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from qwlab.engine.engine import InferenceEngine
+from qwlab.engine.options import whole
+from qwlab.errors import ConfigError
+from qwlab.lab.stored import Conditions, Stored, Table
+from qwlab.ops import TORCH, Ops
+
+__all__ = ["SideBySide", "Twins", "swap_each", "using"]
+
+OP_NAMES = [field.name for field in fields(Ops) if field.name not in ("name", "compiling")]
+
+
+class SideBySide:
+    """The source of functions or Triton kernels, which a notebook shows next to each other where there is room."""
+
+    def __init__(self, *functions: Any) -> None:
+        plain = [getattr(function, "fn", function) for function in functions]
+        self._sources = {f"{each.__module__}.{each.__name__}": inspect.getsource(each) for each in plain}
+
+    def __repr__(self) -> str:
+        return "\n".join(f"# {name}\n{source}" for name, source in self._sources.items())
+
+    def _repr_html_(self) -> str:
+        style = "flex: 1 1 auto; max-width: 100%; overflow-x: auto; border-left: 3px solid #888; padding-left: 10px"
+        columns = "".join(
+            f'<div style="{style}"><b>{html.escape(name)}</b>'
+            f'<pre style="white-space: pre; font-size: 11px; margin: 4px 0">{html.escape(source)}</pre></div>'
+            for name, source in self._sources.items()
+        )
+        return f'<div style="display: flex; flex-wrap: wrap; gap: 14px">{columns}</div>'
+
+
+@contextmanager
+def using(engine: InferenceEngine, ops: Ops) -> Iterator[None]:
+    """As `engine.eager()`, with any set of ops."""
+    blocks = engine._ready().loop.eager
+    blocks.append(ops)
+    try:
+        yield
+    finally:
+        blocks.remove(ops)
+
+
+@dataclass(frozen=True, repr=False)
+class Twins(Stored):
+    swaps: Table
+
+    def headline(self) -> str:
+        return f"{self.conditions.line}."
+
+    def records(self) -> Table:
+        return self.swaps
+
+    def shown(self) -> Table:
+        return [row | {"difference": f"{row['difference']:.1e}"} for row in self.swaps]
+
+
+def swap_each(engine: InferenceEngine, tokens: int = 20) -> Twins:
+    """Read a random prompt and decode two tokens in plain torch, then with each op's kernel in turn, then with all."""
+    kernels = engine._ready().loop.worker.ops
+    if kernels is TORCH:
+        raise ConfigError(
+            "This engine has no kernels to swap in. Set KERNELS=triton and, with no GPU, TRITON_INTERPRET=1."
+        )
+    prompt = random.Random(0).choices(range(engine.model.spec.vocab_size), k=whole("tokens", tokens, 2))
+    # The bias makes every run decode the same tokens, and leaves the log-probabilities the model's own.
+    options = {"logit_bias": {prompt[0]: 1e4}, "temperature": 0, "ignore_eos": True}
+
+    def logprobs(ops: Ops) -> np.ndarray:
+        with using(engine, ops):
+            reply = engine.complete(prompt, max_new_tokens=3, logprobs=0, prompt_logprobs=True, **options)
+        return np.array([*(reply.prompt_logprobs or ()), *(reply.logprobs or ())])
+
+    calls = dict.fromkeys(OP_NAMES, 0)
+
+    def counted(name: str, op: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+        calls[name] += 1
+        return op(*args, **keywords)
+
+    expected = logprobs(wrapped(TORCH, counted))
+    mixes = {name: replace(TORCH, **{name: getattr(kernels, name)}) for name in OP_NAMES if calls[name]}
+    calls["all"] = sum(calls.values())
+    swaps = [
+        {"op": name, "calls": calls[name], "difference": float(np.abs(logprobs(ops) - expected).max())}
+        for name, ops in (mixes | {"all": kernels}).items()
+    ]
+    return Twins(Conditions.of(engine), swaps)
+
+
+def wrapped(ops: Ops, around: Callable[..., Any]) -> Ops:
+    """Ops that each call `around(name, op, *args, **keywords)`."""
+    changes: dict[str, Any] = {name: partial(around, name, getattr(ops, name)) for name in OP_NAMES}
+    return replace(ops, **changes)

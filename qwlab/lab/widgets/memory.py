@@ -1,0 +1,96 @@
+"""The live memory view: `engine.memory()` and `engine.trace`, five times a second while they change."""
+
+import html
+from bisect import bisect_right
+from collections import Counter, deque
+from operator import attrgetter
+from typing import Any
+
+import traitlets
+
+from qwlab.engine.engine import InferenceEngine
+from qwlab.errors import EngineError
+from qwlab.lab.plots.canvas import memory_parts
+from qwlab.lab.stored import Conditions
+from qwlab.lab.widgets.base import Widget, static
+from qwlab.report import GIB
+
+FRAME_S = 0.2
+POINTS, POINT_S = 300, 0.1  # the plot keeps this many, and joins steps until they have taken this long
+MAP_CELLS = 512
+
+
+class MemoryView(Widget):
+    """It takes no lock, so it never holds a step up, and it moves while a cell blocks. It ends when the engine does."""
+
+    _esm = static("dom.js", "chart.js", "memory.js")
+    source = traitlets.Unicode().tag(sync=True)
+    frame: Any = traitlets.Dict().tag(sync=True)
+
+    def __init__(self, engine: InferenceEngine) -> None:
+        self.engine, self._memory = engine, engine.memory()
+        self._points: deque[list[float]] = deque([[0, 0, 0, 0, 0]], POINTS)  # seconds, two shares, and two counts
+        self._step_s = self._event_s = 0.0
+        super().__init__(source=Conditions.of(engine).line)
+        self.frame = self._read()
+        self._start(self._watch)
+
+    def _watch(self) -> None:
+        try:
+            while not self._stopping.wait(FRAME_S):
+                self.frame = self._read()  # sent only if it differs
+            self.frame = self._read()
+        except (EngineError, AttributeError):  # the second, if the worker is emptied in the middle of a reading
+            if self.engine.status().state == "ready":
+                raise
+            self.frame = self.frame | {"closed": True}
+
+    def _read(self) -> dict[str, Any]:
+        engine = self.engine
+        memory, status, pool = engine.memory(), engine.status(), engine._ready().cache.pool
+        self._memory, stride = memory, -(-pool.size // MAP_CELLS)
+        self._follow_trace()
+        devices = [
+            vars(device) | {"parts": memory_parts(device.parts), "margin_bytes": engine.config.safety_margin_gb * GIB}
+            for device in memory.devices
+        ]
+        return {
+            "devices": devices,
+            "watermarks": [memory.high_watermark, memory.low_watermark],
+            "points": [[round(value, 5) for value in point] for point in self._points],
+            "map": "".join(map(str, pool.survey(stride))),
+            "stride": stride,
+            **{name: getattr(status, name) for name in ("running", "waiting", "admitting")},
+            **{kind: engine.trace.count(kind) for kind in ("preempt", "evict")},
+        }
+
+    def _follow_trace(self) -> None:
+        """Time here is the steps' own, so the plot stands still while the engine is idle."""
+        steps, events, points, when = (
+            list(self.engine.trace.steps),
+            list(self.engine.trace.events),
+            self._points,
+            attrgetter("time_s"),
+        )
+        fresh = deque(events[bisect_right(events, self._event_s, key=when) :])
+        for step in steps[bisect_right(steps, self._step_s, key=when) :]:
+            kinds: Counter[str] = Counter()
+            while fresh and fresh[0].time_s <= step.time_s:
+                kinds[fresh[0].kind] += 1
+                self._event_s = fresh.popleft().time_s
+            if len(points) == 1 or points[-1][0] - points[-2][0] >= POINT_S:
+                points.append([points[-1][0], 0, 0, 0, 0])
+            seconds, running, filled, preempted, evicted = points[-1]
+            shares = max(running, step.occupancy), max(filled, step.filled)
+            points[-1] = [
+                seconds + step.step_ms / 1000,
+                *shares,
+                preempted + kinds["preempt"],
+                evicted + kinds["evict"],
+            ]
+            self._step_s = step.time_s
+
+    def _static(self) -> tuple[str, str]:
+        events = f"Preemptions: {self.frame['preempt']:,}. Evictions: {self.frame['evict']:,}."
+        text = f"{self.source}\n{self._memory.headline()}\n{events}"
+        return text, f'<p style="white-space: pre-wrap">{html.escape(text)}</p>'
