@@ -80,6 +80,8 @@ def _read_json(path: Path) -> Any:
     except json.JSONDecodeError as error:
         hint = " Write each backslash twice." if "escape" in error.msg else ""
         hint += ' Use straight double quotes (").' * error.doc.startswith(tuple("'“”„‘"), error.pos)
+        hint += " Remove the lines of backticks." * error.doc.startswith("```", error.pos)
+        hint += " The file is empty." * (not error.doc.strip())
         place = f"{path}, line {error.lineno}, column {error.colno}"
         raise ConfigError(f"{place} is not valid JSON: {error.msg.removesuffix(' at')}.{hint}") from None
     except (ValueError, RecursionError) as error:
@@ -113,7 +115,11 @@ def _server(name: str, given: Any, folder: Path) -> McpServer | None:
             raise ConfigError(f'"{key}" has no meaning for a server of type {transport}.')
     timeout = entry.get("timeout", CALL_TIMEOUT_S)
     if type(timeout) not in (int, float) or not 0 < timeout <= MAX_TIMEOUT_S:
-        raise ConfigError(f'"timeout" must be a number of seconds, up to {MAX_TIMEOUT_S}; got {timeout!r}.')
+        raise ConfigError(f'"timeout" must be a number of seconds, up to {MAX_TIMEOUT_S}, unquoted; got {timeout!r}.')
+    headers = {name: value.strip(" \r\n") for name, value in _table(entry, "headers", folder).items()}
+    for header, value in headers.items():
+        if odd := re.search("[^ -~]", header + value):
+            raise ConfigError(f"the header {header!r} holds U+{ord(odd[0]):04X}. It can have only printable ASCII.")
     return McpServer(
         name.strip(),
         transport,
@@ -124,7 +130,7 @@ def _server(name: str, given: Any, folder: Path) -> McpServer | None:
         cwd=str(folder / os.path.expanduser(_text(entry.get("cwd", ""), "cwd", folder))) if command else "",
         url=url,
         env=_table(entry, "env", folder),
-        headers=_table(entry, "headers", folder),
+        headers=headers,
     )
 
 

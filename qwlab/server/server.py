@@ -1,6 +1,7 @@
 """Server: the API on a socket, run by an event loop in a thread of its own so that the caller stays free."""
 
 import asyncio
+import errno
 import ipaddress
 import logging
 import math
@@ -152,9 +153,9 @@ def _bind(host: str, port: int) -> socket.socket:
             listener.bind(address)
         except (OSError, UnicodeError) as error:
             cause = getattr(error, "strerror", error)
-            raise ConfigError(
-                f"Cannot listen on {host!r}, port {port}: {cause}. Choose another host or port."
-            ) from None
+            taken = getattr(error, "errno", None) == errno.EADDRINUSE
+            advice = "Close the server that has it, or choose another" if taken else "Choose another host or port"
+            raise ConfigError(f"Cannot listen on {host!r}, port {port}: {cause}. {advice}.") from None
         stack.pop_all()
     return listener
 

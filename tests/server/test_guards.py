@@ -129,7 +129,7 @@ def test_listening_beyond_loopback_without_a_key_gives_a_warning(served, caplog,
 
 def test_bad_settings_are_refused(served):
     for settings, cause in [
-        ({"port": served.port}, "Cannot listen"),
+        ({"port": served.port}, "Close the server that has it"),
         ({"port": 70_000}, "port"),
         ({"api_key": ""}, "API key"),
         ({"allow_origins": ["*"]}, "not an origin"),

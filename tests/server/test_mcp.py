@@ -120,6 +120,13 @@ def test_tool_choice_none_runs_nothing(agent):
     assert (message.content, "mcp_calls" in message.model_extra) == (said, False)
 
 
+def test_tool_choice_holds_for_the_first_round_and_a_schema_for_the_answer(agent):
+    forced = {"type": "function", "function": {"name": "maths_crash"}}
+    answer = agent("No.", '{"a": 1} and so on', tool_choice=forced, response_format={"type": "json_object"})
+    assert [each["name"] for each in answer.choices[0].message.mcp_calls] == ["maths_crash"]
+    assert answer.choices[0].message.content == '{"a": 1}'
+
+
 def test_a_client_that_leaves_during_a_tool_ends_the_loop(agent, running):
     port = running[2].port
     agent.worker.say(call("maths_dawdle"))
@@ -201,6 +208,9 @@ def test_mcp_json_as_editors_save_it(tmp_path, data):
         ('["-y", "8080"]', '"-y 8080"', "must be a list"),
         ("http:", "file:", "must start with http"),
         ('"url"', '"timeout": 60000, "url"', "seconds"),
+        ('"url"', '"headers": {"Key": "a\xa0b"}, "url"', "'Key' holds U.00A0"),
+        ('{"mcp', '```json\n{"mcp', "backticks"),
+        (CLEAN, "", "empty"),
         ("mcpServers", "tools", "must have the form"),
     ],
 )
