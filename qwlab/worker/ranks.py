@@ -27,7 +27,7 @@ from qwlab.worker.worker import Worker
 
 log = logging.getLogger("qwlab")
 
-TEST_TIMEOUT_S = 60.0
+JOIN_TIMEOUT_S, CAPTURE_TIMEOUT_S = 90.0, 30.0
 ADVICE = {
     "nccl": "Start Python with NCCL_P2P_DISABLE=1 in its environment, which helps where cards cannot reach each "
     "other's memory; in Docker, also pass --shm-size=1g. NCCL_DEBUG=INFO adds detail below. COLLECTIVES=gloo does "
@@ -108,12 +108,12 @@ def connect(devices: list[torch.device], backend: str, graphs: bool = True) -> t
     processes, graphs = Processes(len(devices), environment), graphs and backend == "nccl"
     processes.call(_ready)  # no time limit: importing torch from a slow disk can take minutes
     try:
-        processes.call(_join, Nccl if backend == "nccl" else Gloo, processes.folder, theirs, timeout_s=TEST_TIMEOUT_S)
+        processes.call(_join, Nccl if backend == "nccl" else Gloo, processes.folder, theirs, timeout_s=JOIN_TIMEOUT_S)
     except RankFailure as failure:
         raise EngineError(f"The ranks cannot exchange data over {backend}. {ADVICE[backend]}\n{failure}") from None
     try:
         if graphs:
-            processes.call(_test_capture, timeout_s=TEST_TIMEOUT_S)
+            processes.call(_test_capture, timeout_s=CAPTURE_TIMEOUT_S)
     except RankFailure as failure:
         log.warning("NCCL works, but not inside a CUDA graph. Running without graphs, which is slower. %s", failure)
         return connect(devices, backend, graphs=False)  # a failed capture may leave CUDA unusable, so start afresh
