@@ -15,7 +15,8 @@ def read_spec(config: dict[str, Any]) -> ModelSpec:
     family, text = _family(top), text_fields(top)
     quant = top.section("quantization_config")
     if quant.values:
-        quant.require(quant.get("quant_method", str).lower() == "gptq", "quant_method", "qwlab reads only gptq")
+        known = quant.get("quant_method", str).lower() in ("gptq", "fp8")
+        quant.require(known, "quant_method", "qwlab reads only gptq and fp8")
     dtypes = [part.get(key, str) for part in (text, top) for key in ("dtype", "torch_dtype") if part.has(key)]
     spec = _FAMILIES[family](text)
     _refuse_sliding_window(text, spec)

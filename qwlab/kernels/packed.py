@@ -25,7 +25,12 @@ def nibbles(words, scale, zero, SHIFT: tl.constexpr):
 @triton.jit
 def _plane(words, scale, zero, SHIFT: tl.constexpr, BITS: tl.constexpr, FAST: tl.constexpr):
     if FAST and BITS == 4:
-        return nibbles(words, scale, zero, SHIFT)
+        weights = nibbles(words, scale, zero, SHIFT)
+        if isinstance(zero, tl.tensor) and len(zero.shape):
+            # A stored zero need not be whole, as in GGUF's Q4_K, and `nibbles` has rounded it.
+            whole = -128.0 - (-128.0 - zero).to(tl.bfloat16).to(tl.float32)
+            weights += ((whole - zero) * scale.to(tl.float32)).to(tl.bfloat16)
+        return weights
     else:
         return (((words >> SHIFT) & ((1 << BITS) - 1)).to(tl.float32) - zero) * scale.to(tl.float32)
 
@@ -39,5 +44,6 @@ def expand(tile, PART: tl.constexpr, BITS: tl.constexpr, FAST: tl.constexpr):
     elif words.shape[1] >= 16:
         return _plane(words, scale, zero, PART * BITS, BITS, FAST)
     else:
-        pair = tl.join(_plane(words, scale, zero, 8 * PART, 4, FAST), _plane(words, scale, zero, 8 * PART + 4, 4, FAST))
+        low = _plane(words, scale, zero, 8 * PART, BITS, FAST)
+        pair = tl.join(low, _plane(words, scale, zero, 8 * PART + BITS, BITS, FAST))
         return pair.permute(0, 2, 1).reshape(words.shape[0], 16)

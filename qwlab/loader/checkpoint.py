@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -10,9 +11,10 @@ from typing import Any, BinaryIO, NamedTuple
 import torch
 
 from qwlab.errors import CheckpointError
-from qwlab.loader.files import LFS_POINTER, lfs_error, shard_paths
+from qwlab.loader.files import LFS_POINTER, lfs_error
 
 DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "I32": torch.int32}
+DTYPES |= {"U8": torch.uint8, "F8_E4M3": torch.float8_e4m3fn}
 _ITEMSIZES = {name: dtype.itemsize for name, dtype in DTYPES.items()}
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
@@ -36,18 +38,19 @@ class Entry(NamedTuple):
 
 
 class Checkpoint(ExitStack):
-    """A folder's open shards and the entries of all their tensors. Leaving the context closes the files."""
+    """Open shards and the entries of all their tensors. Leaving the context closes the files."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, paths: Sequence[Path], entries: dict[str, Entry] | None = None) -> None:
+        """Without `entries` the files are safetensors, whose headers give them."""
         super().__init__()
-        self.folder = folder
         self.files: list[BinaryIO] = []
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, Entry] = entries or {}
         with ExitStack() as opened:
-            for path in shard_paths(folder):
+            for path in paths:
                 try:
                     self.files.append(opened.enter_context(open(path, "rb")))
-                    self._add_shard(path, self.files[-1])
+                    if entries is None:
+                        self._add_shard(path, self.files[-1])
                 except OSError as error:
                     raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
             self.push(opened.pop_all())

@@ -1,6 +1,7 @@
 """Which files of a model folder hold what, and reading the JSON ones."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,8 @@ from qwlab.fields import Fields
 
 INDEX = "model.safetensors.index.json"
 LFS_POINTER = b"version https://git-lfs"
+PICKLES = (".bin", ".pt", ".pth", ".pkl", ".ckpt")
+_LATER_PART = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -43,10 +46,11 @@ def shard_paths(folder: Path) -> list[Path]:
     return paths
 
 
-def no_weights_error(model: str, names: list[str]) -> CheckpointError:
-    if any(name.lower().endswith(".gguf") for name in names):
-        return CheckpointError(f"{model} is in GGUF format, which qwlab does not read. Use a safetensors checkpoint.")
-    if any(name.endswith((".bin", ".pt", ".pth")) for name in names):
+def no_weights_error(model: str, names: list[str], separator: str = "/") -> CheckpointError:
+    if ggufs := sorted(name for name in names if name.lower().endswith(".gguf") and not _LATER_PART.search(name)):
+        listed = ", ".join(ggufs[:30]) + (f" and {len(ggufs) - 30} more" if len(ggufs) > 30 else "")
+        return CheckpointError(f"{model} holds GGUF files. Name one, as in {model}{separator}{ggufs[0]}: {listed}.")
+    if any(name.endswith(PICKLES) for name in names):
         return CheckpointError(f"{model} has only pickled weights, which can run code. Convert them to safetensors.")
     return CheckpointError(f"{model} has no .safetensors files.")
 

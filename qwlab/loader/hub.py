@@ -1,11 +1,12 @@
-"""A folder or a hub id to a folder on this machine, downloading only the files that qwlab reads."""
+"""A path or a hub id to a folder or a GGUF file on this machine, downloading only the files that qwlab reads."""
 
 import os
 import re
 from pathlib import Path
 
 from qwlab.errors import CheckpointError, DownloadError
-from qwlab.loader.files import no_weights_error, shard_paths
+from qwlab.loader.files import PICKLES, no_weights_error, shard_paths
+from qwlab.loader.gguf.header import MAGIC, part_names
 
 CONFIGS = ("config.json", "generation_config.json", "quantize_config.json")
 TOKENIZER_FILES = ("tokenizer.model", "merges.txt", "chat_template.jinja")  # beside the JSON ones
@@ -14,12 +15,15 @@ ANSWER_TIMEOUT_S = 5
 
 
 def locate(model: str, *, weights: bool = True) -> Path:
-    """The model's folder. With `weights=False` it is only sure to hold the configs."""
+    """The model's folder or GGUF file. With `weights=False` a folder is only sure to hold the configs."""
     path = Path(os.path.expanduser(model))
-    if path.suffix.lower() == ".gguf":
-        raise no_weights_error(model, [path.name])
     if os.path.isfile(path):
-        raise CheckpointError(f"{model} is a file. Name the folder that holds config.json and the weights.")
+        return _check_file(path)
+    if path.suffix.lower() == ".gguf" and not os.path.isdir(path):
+        repository, _, name = model.partition(":")
+        if name and HUB_ID.fullmatch(repository):
+            return _download_gguf(repository, name, weights)
+        raise CheckpointError(f"There is no file {model!r}. A GGUF file on the hub is named as owner/model:file.gguf.")
     if model and os.path.isdir(path):
         folder = path
     elif HUB_ID.fullmatch(model):
@@ -28,6 +32,20 @@ def locate(model: str, *, weights: bool = True) -> Path:
         raise CheckpointError(f"There is no folder {model!r}, and it is not a hub id such as Qwen/Qwen3.5-0.8B.")
     _check(folder, weights)
     return folder
+
+
+def _check_file(path: Path) -> Path:
+    """Ollama and some downloaders keep GGUF files under other names."""
+    try:
+        with open(path, "rb") as file:
+            start = file.read(len(MAGIC))
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
+    if start == MAGIC or path.suffix.lower() == ".gguf":
+        return path
+    if path.suffix.lower() in PICKLES:
+        raise no_weights_error(str(path), [path.name.lower()])
+    raise CheckpointError(f"{path} is a file, but not GGUF. Name the folder that holds config.json and the weights.")
 
 
 def _check(folder: Path, weights: bool) -> None:
@@ -50,12 +68,13 @@ def _download(model: str, weights: bool) -> Path:
             return cached
         raise _download_error(model, error) from error
 
-    names = [file.rfilename for file in listing.siblings or [] if "/" not in file.rfilename]
+    everything = [file.rfilename for file in listing.siblings or []]
+    names = [name for name in everything if "/" not in name]
     wanted = [name for name in names if name in CONFIGS]
+    shards = [name for name in names if name.endswith(".safetensors")]
+    if not shards and (weights or "config.json" not in wanted):
+        raise no_weights_error(model, everything, ":")
     if weights:
-        shards = [name for name in names if name.endswith(".safetensors")]
-        if not shards:
-            raise no_weights_error(model, names)
         wanted = [name for name in names if name.endswith(".json") or name in TOKENIZER_FILES]
         # Some repositories hold a second copy of the weights, such as consolidated.safetensors.
         wanted += [name for name in shards if name.startswith("model")] or shards
@@ -66,6 +85,39 @@ def _download(model: str, weights: bool) -> Path:
         return cached
     try:
         return Path(hub.snapshot_download(model, allow_patterns=wanted))
+    except Exception as error:
+        raise _download_error(model, error) from error
+
+
+def _download_gguf(repository: str, name: str, weights: bool) -> Path:
+    import huggingface_hub as hub
+
+    model, parts = f"{repository}:{name}", part_names(name)
+    if any(step in ("", ".", "..") for step in name.split("/")):
+        raise CheckpointError(f"{name} is not the path of a file inside {repository}.")
+    found = [hub.try_to_load_from_cache(repository, part) for part in parts]
+    cached = Path(str(found[0])) if all(isinstance(path, str) for path in found) else None
+    try:
+        listing = hub.HfApi().model_info(repository, timeout=ANSWER_TIMEOUT_S)
+    except Exception as error:
+        if cached:
+            return cached
+        raise _download_error(model, error) from error
+
+    if cached and (listing.sha in cached.parts or not weights):
+        return cached
+    names = [file.rfilename for file in listing.siblings or []]
+    if missing := [part for part in parts if part not in names]:
+        others = [other for other in names if other.lower().endswith(".gguf")]
+        hint = no_weights_error(repository, others, ":") if others else "It has no GGUF files."
+        raise CheckpointError(f"{repository} has no file {missing[0]}. {hint}")
+    if not weights:
+        raise CheckpointError(
+            f"Planning for {model} needs the file itself, which is not downloaded yet. "
+            f"Start an engine on it once, or run `hf download {repository} {' '.join(parts)}`."
+        )
+    try:
+        return [Path(hub.hf_hub_download(repository, part)) for part in parts][0]
     except Exception as error:
         raise _download_error(model, error) from error
 

@@ -4,14 +4,19 @@ Every entry is either claimed here or on the skip list, and every claim has the 
 """
 
 import re
+from pathlib import Path
 from typing import NamedTuple
 
+from torch import Tensor
+
 from qwlab.errors import CheckpointError
-from qwlab.loader.checkpoint import Checkpoint, Entry
+from qwlab.loader.checkpoint import Entry
+from qwlab.loader.fp8 import FP8, BlockScaled
 from qwlab.loader.gptq import Packed, Packing
 from qwlab.loader.layout import Shape, model_layout
 from qwlab.loader.metadata import Metadata
 from qwlab.loader.sources import Form, Plain, Source
+from qwlab.spec import ModelSpec
 
 SKIPPED = re.compile(r"(model\.)?(language_model\.)?(mtp|visual)\.|.*\.rotary_emb\.inv_freq$")
 PREFIXES = ("model.language_model.", "model.")
@@ -24,6 +29,7 @@ class Stored(NamedTuple):
     name: str
     weight: Source | Packed
     bias: Entry | None
+    bias_order: Tensor | None = None  # where each output's bias lies in the file
 
     @property
     def packing(self) -> Packing | Form | None:
@@ -31,10 +37,47 @@ class Stored(NamedTuple):
 
 
 class Inventory:
-    """The entries of `tensors`, `linears` and `experts`, keyed as in a Layout."""
+    """`tensors`, `linears` and `experts` are keyed as in a Layout. A subclass fills them from its kind of file."""
 
-    def __init__(self, checkpoint: Checkpoint, metadata: Metadata) -> None:
-        self._folder, self._metadata, self._left = checkpoint.folder, metadata, dict(checkpoint.entries)
+    embedding: Stored
+
+    def __init__(self, path: Path, entries: dict[str, Entry], settings: str) -> None:
+        self._path, self._entries, self._left, self._settings = path, entries, dict(entries), settings
+        self.tensors: dict[str, Entry] = {}
+        self.linears: dict[str, Stored] = {}
+        self.experts: dict[str, list[Stored]] = {}
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(entry.size for name, entry in self._entries.items() if name not in self._left)
+
+    def restore(self, name: str, tensor: Tensor) -> Tensor:
+        """One of `tensors` as read, to what the original checkpoint holds."""
+        return tensor
+
+    def _take(self, name: str, shape: Shape, dtypes: tuple[str, ...]) -> Entry:
+        entry = self._left.pop(name, None)
+        if entry is None:
+            raise CheckpointError(f"{self._path} lacks the tensor {name}.")
+        if entry.dtype not in dtypes:
+            raise CheckpointError(f"{name} is stored as {entry.dtype}, but qwlab reads it as {' or '.join(dtypes)}.")
+        if entry.shape != shape:
+            raise CheckpointError(f"{name} has shape {list(entry.shape)}, but {self._settings} implies {list(shape)}.")
+        return entry
+
+    def _refuse_the_rest(self, skipped: re.Pattern[str], spec: ModelSpec) -> None:
+        if unread := sorted(name for name in self._left if not skipped.match(name)):
+            more = f" and {len(unread) - 3:,} more" if len(unread) > 3 else ""
+            raise CheckpointError(
+                f"{self._path} holds {', '.join(unread[:3])}{more}, which a {spec.family} model with this "
+                f"{self._settings} does not use. Running without them could give wrong answers."
+            )
+
+
+class SafetensorsInventory(Inventory):
+    def __init__(self, folder: Path, entries: dict[str, Entry], metadata: Metadata) -> None:
+        super().__init__(folder, entries, "config.json")
+        self._metadata = metadata
         prefix = next((p for p in PREFIXES if f"{p}embed_tokens.weight" in self._left), metadata.prefix)
         spec, quant = metadata.spec, metadata.quant
         # Matching 30,000 modules against the rules takes a while, and the files show all but symmetry and raggedness.
@@ -52,38 +95,32 @@ class Inventory:
             name: self._linear(name if name == "lm_head" else prefix + name, *shape)
             for name, shape in layout.linears.items()
         }
-        self.experts: dict[str, list[Stored]] = {}
+        self.embedding = Stored("embed_tokens", Plain(self.tensors.pop("embed_tokens.weight")), None)
         for name, shape in layout.experts.items():
             self.experts[name] = self._stacked(prefix + name, *shape) or self._separate(prefix + name, *shape)
             if name.endswith("up_proj"):
                 _require_alike(self.experts[name.replace("up_proj", "gate_proj")][0], self.experts[name][0])
-
-        if unread := sorted(name for name in self._left if not SKIPPED.match(name)):
-            more = f" and {len(unread) - 3:,} more" if len(unread) > 3 else ""
-            raise CheckpointError(
-                f"{self._folder} holds {', '.join(unread[:3])}{more}, which a {spec.family} model with this "
-                "config.json does not use. Running without them could give wrong answers."
-            )
-        self.total_bytes = sum(e.size for e in checkpoint.entries.values()) - sum(e.size for e in self._left.values())
-
-    def _take(self, name: str, shape: Shape, dtypes: tuple[str, ...]) -> Entry:
-        entry = self._left.pop(name, None)
-        if entry is None:
-            raise CheckpointError(f"{self._folder} lacks the tensor {name}.")
-        if entry.dtype not in dtypes:
-            raise CheckpointError(f"{name} is stored as {entry.dtype}, but qwlab reads it as {' or '.join(dtypes)}.")
-        if entry.shape != shape:
-            raise CheckpointError(f"{name} has shape {list(entry.shape)}, but config.json implies {list(shape)}.")
-        return entry
+        self._refuse_the_rest(SKIPPED, spec)
 
     def _linear(self, name: str, outputs: int, inputs: int) -> Stored:
         weight: Source | Packed
         if f"{name}.qweight" in self._left or f"{name}.scales" in self._left:
             weight = self._packed(name, outputs, inputs)
         else:
-            weight = Plain(self._take(f"{name}.weight", (outputs, inputs), FLOATS))
+            entry, scales = self._floats(f"{name}.weight", (outputs, inputs))
+            weight = Plain(entry) if scales is None else BlockScaled(entry, scales, self._metadata.fp8_block)
         biased = f"{name}.bias" in self._left or name.rpartition(".")[2] in self._metadata.biased
         return Stored(name, weight, self._take(f"{name}.bias", (outputs,), FLOATS) if biased else None)
+
+    def _floats(self, name: str, shape: Shape) -> tuple[Entry, Entry | None]:
+        """A matrix or a stack and, if it is FP8, its scales."""
+        entry = self._take(name, shape, (*FLOATS, FP8))
+        if entry.dtype != FP8:
+            return entry, None
+        if not all(block := self._metadata.fp8_block):
+            raise CheckpointError(f"{name} is stored as FP8, but config.json has no `quantization_config` for that.")
+        blocks = (*shape[:-2], -(-shape[-2] // block[0]), -(-shape[-1] // block[1]))
+        return entry, self._take(f"{name}_scale_inv", blocks, FLOATS)
 
     def _packed(self, name: str, outputs: int, inputs: int) -> Packed:
         quant = self._metadata.quant
@@ -118,11 +155,13 @@ class Inventory:
         name = f"{experts}.{'down_proj' if matrix == 'down_proj' else 'gate_up_proj'}"
         if name not in self._left:
             return []
-        stack = self._take(name, (count, outputs * (1 if matrix == "down_proj" else 2), inputs), FLOATS)
-        if matrix == "gate_proj":
-            self._left[name] = stack  # up_proj claims it next
-        start = outputs if matrix == "up_proj" else 0
-        return [Stored(name, Plain(stack.item(index).rows(start, start + outputs)), None) for index in range(count)]
+        stack, scales = self._floats(name, (count, outputs * (1 if matrix == "down_proj" else 2), inputs))
+        if matrix == "gate_proj":  # up_proj claims them next
+            self._left |= {name: stack} | ({f"{name}_scale_inv": scales} if scales else {})
+        start, block = outputs if matrix == "up_proj" else 0, self._metadata.fp8_block
+        entries = enumerate(stack.item(expert).rows(start, start + outputs) for expert in range(count))
+        weights = (BlockScaled(e, scales.item(expert), block, start) if scales else Plain(e) for expert, e in entries)
+        return [Stored(name, weight, None) for weight in weights]
 
     def _separate(self, pattern: str, count: int, outputs: int, inputs: int) -> list[Stored]:
         modules = [self._linear(pattern.format(expert), outputs, inputs) for expert in range(count)]

@@ -167,6 +167,7 @@ def _load_bias(reader: Reader, cuts: list[Cut], padding: int, dtype: torch.dtype
     start = 0
     for cut, bias in zip(cuts, biases, strict=True):
         if bias is not None:
+            bias = bias if cut.module.bias_order is None else bias[cut.module.bias_order]
             joined[start : start + len(cut.rows)].copy_(bias[cut.rows.start : cut.rows.stop])
         start += len(cut.rows)
     return joined

@@ -13,6 +13,7 @@ from qwlab.loader.files import read_json
 from qwlab.loader.layout import ROUTER_MULTIPLE, Shape, model_layout
 from qwlab.loader.rounding import rounded_form
 from qwlab.spec import ModelSpec
+from qwlab.text.tokenizer import Tokenizer
 
 # Quantisers leave these plain without saying so: the router, and projections with a handful of outputs.
 _LEFT_PLAIN = (".mlp.gate", ".shared_expert_gate", ".in_proj_a", ".in_proj_b")
@@ -44,6 +45,7 @@ class Metadata:
     quant: GptqSettings | None
     biased: frozenset[str]  # last names of the modules that must have a bias
     prefix: str  # of the text tensors' names, as far as the config can tell
+    fp8_block: tuple[int, int] = (0, 0)  # the outputs and inputs that share a scale, in an FP8 checkpoint
     quantize: str | None = None  # the QUANTIZE setting
 
     def weight_bytes(self, itemsize: int) -> int:
@@ -60,6 +62,9 @@ class Metadata:
                 each = self._matrix_bytes("layers.0.mlp.gate", (padding, self.spec.hidden_size), itemsize)
                 total += self.spec.count("experts") * each
         return total
+
+    def tokenizer(self, folder: Path) -> Tokenizer:
+        return Tokenizer(folder)
 
     def expected_quant(self, module: str) -> GptqSettings | None:
         """How the config suggests that a module is stored. Only the weight files can say for certain."""
@@ -80,7 +85,12 @@ class Metadata:
 
 
 def read_metadata(folder: Path | str, quantize: str | None = None) -> Metadata:
+    """Of a model's folder or GGUF file."""
     folder = Path(folder)
+    if folder.is_file():
+        from qwlab.loader.gguf.metadata import read_gguf_metadata
+
+        return replace(read_gguf_metadata(folder), quantize=quantize)
     generation, gptq = (
         read_json(path) if path.exists() else {}
         for path in (folder / "generation_config.json", folder / "quantize_config.json")
@@ -95,9 +105,12 @@ def parse_metadata(config: dict[str, Any], generation: dict[str, Any], quantize:
     stop_ids = tuple(dict.fromkeys(token for source in sources for token in _eos_ids(source)))
     inline = top.section("quantization_config")
     settings = Fields(quantize | inline.values, inline.where if inline.values else "quantize_config.json")
-    quant = _read_gptq(settings) if settings.values else None
+    fp8 = settings.get("quant_method", str, "gptq").lower() == "fp8"
+    quant = _read_gptq(settings) if settings.values and not fp8 else None
     prefix = "model.language_model." if top.has("text_config") else "model."
-    return Metadata(spec, generation, stop_ids, quant, read_biased(config), prefix)
+    return Metadata(
+        spec, generation, stop_ids, quant, read_biased(config), prefix, _fp8_block(settings) if fp8 else (0, 0)
+    )
 
 
 def _eos_ids(source: Fields) -> list[int]:
@@ -107,8 +120,18 @@ def _eos_ids(source: Fields) -> list[int]:
     return ids
 
 
+def _fp8_block(fields: Fields) -> tuple[int, int]:
+    block = fields.get("weight_block_size", list, [])
+    sound = len(block) == 2 and all(type(size) is int and size > 0 for size in block)
+    fields.require(sound, "weight_block_size", "qwlab reads only FP8 with a scale for each block, such as [128, 128]")
+    dynamic = fields.get("activation_scheme", str, "dynamic") == "dynamic"
+    fields.require(dynamic, "activation_scheme", "qwlab does not quantise activations, so it reads only dynamic")
+    return block[0], block[1]
+
+
 def _read_gptq(fields: Fields) -> GptqSettings:
-    fields.require(fields.get("quant_method", str, "gptq").lower() == "gptq", "quant_method", "qwlab reads only gptq")
+    method = fields.get("quant_method", str, "gptq").lower()
+    fields.require(method == "gptq", "quant_method", "qwlab reads only gptq and fp8")
     key = "checkpoint_format" if fields.has("checkpoint_format") else "format"
     layout = fields.get(key, str, "gptq").lower()
     fields.require(layout in ("gptq", "gptq_v2"), key, "qwlab reads only gptq and gptq_v2")

@@ -32,6 +32,10 @@ class Rounded(Source):
     def form(self) -> Form:
         return self.target
 
+    @property
+    def expanded(self) -> Entry | None:
+        return self.plain.expanded
+
     def needed(self, rows: range) -> dict[str, Entry]:
         return self.plain.needed(rows)
 

@@ -43,6 +43,11 @@ class Source(ABC):
         """None if it is held plain."""
         return None
 
+    @property
+    def expanded(self) -> Entry | None:
+        """Its entry, if that is of a compact type which has to be expanded to plain weights."""
+        return None
+
     @abstractmethod
     def needed(self, rows: range) -> dict[str, Entry]:
         """What to read for these rows."""

@@ -17,13 +17,16 @@ from tqdm import tqdm
 
 from qwlab.errors import CheckpointError, ConfigError
 from qwlab.loader.checkpoint import Checkpoint
-from qwlab.loader.inventory import Inventory, Stored
+from qwlab.loader.files import shard_paths
+from qwlab.loader.gguf.inventory import GgufInventory
+from qwlab.loader.gguf.metadata import GgufMetadata
+from qwlab.loader.inventory import Inventory, SafetensorsInventory, Stored
 from qwlab.loader.layout import EXPERT_MATRICES, ROUTER_MULTIPLE, joins_gate_and_up, model_layout
 from qwlab.loader.matrices import Cut, StackCut, load_experts, load_matrix, load_projection, with_orders_alike
 from qwlab.loader.metadata import Metadata
 from qwlab.loader.reader import Reader
 from qwlab.loader.rounding import Rounded, rounded_form
-from qwlab.loader.sources import Plain, Source
+from qwlab.loader.sources import Source
 from qwlab.ops.quant import MAX_GROUP, MIN_GROUP
 from qwlab.ops.weights import (
     AttentionWeights,
@@ -38,6 +41,7 @@ from qwlab.ops.weights import (
 from qwlab.spec import BlockSpec, ModelSpec
 
 MAX_THREADS = 16
+log = logging.getLogger("qwlab")
 
 
 def load_weights(
@@ -52,10 +56,17 @@ def load_weights(
 ) -> ModelWeights:
     assert 0 <= rank < ranks
     _check_split(metadata.spec, ranks)
-    with Checkpoint(Path(folder)) as checkpoint:
-        inventory = Inventory(checkpoint, metadata)
+    folder, gguf = Path(folder), metadata.header if isinstance(metadata, GgufMetadata) else None
+    with Checkpoint(gguf.paths, gguf.entries) if gguf else Checkpoint(shard_paths(folder)) as checkpoint:
+        inventory: Inventory
+        if gguf:
+            inventory = GgufInventory(gguf, metadata.spec, exact=dtype == torch.float32)
+        else:
+            inventory = SafetensorsInventory(folder, checkpoint.entries, metadata)
         if metadata.quantize:
             _round_plain_modules(inventory, metadata)
+        if rank == 0:
+            _report_expansion(inventory, dtype)
         total = inventory.total_bytes
         with (
             ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS)) as pool,
@@ -87,7 +98,24 @@ def _round_plain_modules(inventory: Inventory, metadata: Metadata) -> None:
         inventory.experts[name] = [rounded(name, module, inputs) for module in inventory.experts[name]]
     if uneven:
         message = "QUANTIZE leaves %d matrices plain, such as %s: their inputs are not a multiple of %d."
-        logging.getLogger("qwlab").warning(message, len(uneven), uneven[0], MIN_GROUP)
+        log.warning(message, len(uneven), uneven[0], MIN_GROUP)
+
+
+def _report_expansion(inventory: Inventory, dtype: torch.dtype) -> None:
+    kinds, stored, held, plain = set(), 0, 0, False
+    for modules in (*([module] for module in inventory.linears.values()), *inventory.experts.values()):
+        weight = modules[0].weight
+        if isinstance(weight, Source) and (entry := weight.expanded):
+            count = len(modules) * math.prod(entry.shape)
+            kinds.add(entry.dtype)
+            stored += len(modules) * entry.size
+            held += weight.form.nbytes(count) if weight.form else count * dtype.itemsize
+            plain |= weight.form is None
+    if kinds:
+        fate = f"expanded to {str(dtype).removeprefix('torch.')}" if plain else "expanded and rounded again"
+        message = "Weights of type %s are %s: %s MiB in the file take %s MiB in memory.%s"
+        sizes = (f"{size / 2**20:,.1f}" for size in (stored, held))
+        log.warning(message, ", ".join(sorted(kinds)), fate, *sizes, " QUANTIZE would shrink them." * plain)
 
 
 def _check_split(spec: ModelSpec, ranks: int) -> None:
@@ -112,8 +140,7 @@ class _Builder:
 
     def model(self) -> ModelWeights:
         vocabulary, hidden = range(self.spec.vocab_size), range(self.spec.hidden_size)
-        table = Stored("embed_tokens", Plain(self.inventory.tensors["embed_tokens.weight"]), None)
-        embedding = load_matrix(self.reader, [Cut(table, vocabulary, hidden)], self.dtype)
+        embedding = load_matrix(self.reader, [Cut(self.inventory.embedding, vocabulary, hidden)], self.dtype)
         assert isinstance(embedding, Tensor)
         rows = self.share(len(vocabulary))
         if "lm_head" in self.inventory.linears:
@@ -201,7 +228,7 @@ class _Builder:
         return Norm((self.small(f"{name}.weight") + self.spec.norm_offset).to(self.reader.device), self.spec.norm_eps)
 
     def small(self, name: str) -> Tensor:
-        return self.reader.host_tensor(self.inventory.tensors[name]).float()
+        return self.inventory.restore(name, self.reader.host_tensor(self.inventory.tensors[name]).float())
 
     def by_output(self, rows: list[tuple[str, range]], multiple: int = 1) -> Projection:
         cuts = [Cut(self.inventory.linears[name], part, range(self.spec.hidden_size)) for name, part in rows]

@@ -37,10 +37,10 @@ class QuantWeight:
     def pack(
         cls, codes: Tensor, scales: Tensor, zeros: Tensor | None = None, order: Tensor | None = None, *, bits: int
     ) -> "QuantWeight":
-        """From uint8 codes [..., out, in] and scales and zeros [..., groups, out]. A group is a multiple of 32."""
+        """From uint8 codes [..., out, in] and scales and zeros [..., groups, out]. A group fills 16 bytes or more."""
         stored_group = codes.shape[-1] // scales.shape[-2]
         group = math.gcd(stored_group, MAX_GROUP)
-        assert group >= MIN_GROUP and bits in (4, 8)
+        assert group * bits >= MIN_GROUP * 4 and bits in (4, 8)
         planes = codes.unflatten(-1, (-1, 16 // bits, group * bits // 16)).unbind(-2)
         halves = planes if bits == 8 else (planes[0] | planes[1] << 4, planes[2] | planes[3] << 4)
         words = torch.stack(halves, -1).flatten(-2).view(torch.int16).transpose(-2, -3).contiguous()

@@ -23,6 +23,11 @@ FORMATS = {
     "int4": {"bits": 4, "group": 128},
     "int4 zeros order": {"bits": 4, "group": 32, "zeros": True, "order": True},
     "int8": {"bits": 8, "group": 128},
+    "q4_0": {"bits": 4, "group": 32},
+    "q4_k": {"bits": 4, "group": 32, "zeros": True, "fractions": True},
+    "q5_k": {"bits": 8, "group": 32, "zeros": True, "fractions": True},
+    "q6_k": {"bits": 8, "group": 16},
+    "q2_k": {"bits": 8, "group": 16, "zeros": True, "fractions": True},
     "int8 zeros": {"bits": 8, "group": 64, "zeros": True},
 }
 
@@ -43,6 +48,7 @@ def matrix(*shape, format="plain"):
     codes = torch.randint(levels, shape, device=DEVICE, dtype=torch.uint8)
     scales = ((0.5 + torch.rand(groups, device=DEVICE)) * 3.5 / levels / k**0.5).half()
     zeros = torch.randint(levels // 4, 3 * levels // 4, groups, device=DEVICE) if kind.get("zeros") else None
+    zeros = zeros + torch.rand(groups, device=DEVICE) if kind.get("fractions") else zeros
     order = torch.rand(*stack, k, device=DEVICE).argsort().int() if kind.get("order") else None
     return QuantWeight.pack(codes, scales, zeros, order, bits=kind["bits"])
 
