@@ -27,6 +27,13 @@ class AttentionSpec:
     qk_norm: bool = False
     gated: bool = False  # each query head is followed by a gate on its output
 
+    def heads_of(self, rank: int, ranks: int) -> tuple[range, range]:
+        """A rank's query heads and key-value heads. With too few of the latter, neighbours keep copies of one."""
+        units = max(self.kv_heads, ranks)
+        first, end = (units * index // ranks * self.heads // units for index in (rank, rank + 1))
+        group = self.heads // self.kv_heads
+        return range(first, end), range(first // group, -(-end // group))
+
 
 @dataclass(frozen=True)
 class DeltaSpec:
@@ -78,10 +85,12 @@ class ModelSpec:
         return sum(kind in (block.mixer, block.ffn) for block in self.blocks)
 
     def cannot_split(self, ranks: int) -> str | None:
-        """Why not, if so. With more ranks than key-value heads, neighbouring ranks keep copies of one."""
-        heads = {"query": self.attention.heads}
-        if ranks % self.attention.kv_heads:
-            heads["key-value"] = self.attention.kv_heads
+        """Why not, if so. Key-value heads are dealt out with their queries, unevenly if need be, or evenly copied."""
+        heads = {}
+        if ranks > self.attention.kv_heads:
+            heads["query"] = self.attention.heads
+            if ranks % self.attention.kv_heads:
+                heads["key-value"] = self.attention.kv_heads
         if self.delta:
             heads["delta-net key"] = self.delta.key_heads
         for kind, count in heads.items():
@@ -89,14 +98,18 @@ class ModelSpec:
                 return f"The model's {count} {kind} heads cannot be split over {ranks} devices."
         return None
 
-    def share(self, ranks: int) -> "ModelSpec":
-        """One rank's heads. Widths are cut at whole groups of up to 128, so those given are the most it may have."""
+    def share(self, ranks: int, rank: int | None = None) -> "ModelSpec":
+        """One rank's heads; by default the last's, which has the most.
+
+        The loader cuts widths at whole groups of up to 128, so those given here are upper bounds.
+        """
 
         def width(whole: int) -> int:
             return min(-(-whole // (128 * ranks)) * 128, whole)
 
         attention, delta, experts = self.attention, self.delta, self.experts
-        attention = replace(attention, heads=attention.heads // ranks, kv_heads=max(attention.kv_heads // ranks, 1))
+        queries, keys = attention.heads_of(ranks - 1 if rank is None else rank, ranks)
+        attention = replace(attention, heads=len(queries), kv_heads=len(keys))
         if delta:
             delta = replace(delta, key_heads=delta.key_heads // ranks, value_heads=delta.value_heads // ranks)
         if experts:

@@ -21,7 +21,7 @@ class Block(nn.Module):
     def __init__(self, weights: BlockWeights, spec: ModelSpec, comm: Comm = ALONE) -> None:
         """`spec` is the whole model's; `weights` are this rank's."""
         super().__init__()
-        self.comm, spec = comm, spec.share(comm.ranks)
+        self.comm, spec = comm, spec.share(comm.ranks, comm.rank)
         self.mixer: nn.Module
         self.ffn: nn.Module
         if isinstance(weights.mixer, AttentionWeights):

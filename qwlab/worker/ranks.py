@@ -69,8 +69,8 @@ class RankGroup:
         names = [smi_name(device) for device in devices]
         self.description = f"{', '.join(dict.fromkeys(names))}: {len(devices)} ranks over {backend}"
         self.plans: dict[str, MemoryPlan] = {
-            f"rank {rank}, {name}": replace(plan, parts=plan.parts | {"weights": weights})
-            for rank, (name, (*_, plan, weights)) in enumerate(zip(names, facts, strict=True))
+            f"rank {rank}, {name}": replace(plan, parts=plan.parts | own)
+            for rank, (name, (*_, plan, own)) in enumerate(zip(names, facts, strict=True))
         }
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
@@ -139,7 +139,8 @@ def _test_capture(rank: Rank) -> None:
 def _load(rank: Rank, config: Config, folder: Path, metadata: Metadata, graphs: bool, sharing: int) -> tuple[Any, ...]:
     rank.comm.capturable = graphs
     worker = rank.worker = load_worker(config, folder, metadata, rank.comm.device, rank.comm, sharing)
-    return worker.ops, worker.dtype, range(len(worker.graphs or ())), worker.plan, worker.model.nbytes
+    own = {"weights": worker.model.nbytes, "pages": worker.pools.pages.nbytes}  # the plan has the largest rank's
+    return worker.ops, worker.dtype, range(len(worker.graphs or ())), worker.plan, own
 
 
 def _apply(rank: Rank, function: Callable[..., Any], *args: Any) -> Any:

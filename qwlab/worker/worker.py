@@ -40,7 +40,7 @@ class Worker:
         self.model, self.ops, self.plan = model, ops, plan
         self.device, self.dtype = model.embedding.device, model.embedding.dtype
         self.on_gpu = self.device.type == "cuda"
-        spec = model.spec.share(model.comm.ranks)
+        spec = model.spec.share(model.comm.ranks, model.comm.rank)
         self.pools = Pools(spec, plan, self.device, self.dtype)
         self.tables = SeatTables(plan, spec.vocab_size, self.device)
         self._rope = rope_table(spec.attention.rope, plan.max_sequence_length, self.device)
