@@ -63,7 +63,7 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 
 def save(model: net.Miniature, tokenizer: Tokenizer, folder: Path) -> None:
-    ends = [tokenizer.token_to_id(mark) for mark in ("<|im_end|>", "<|endoftext|>")]
+    ends = [tokenizer.get_vocab()[mark] for mark in ("<|im_end|>", "<|endoftext|>")]
     config = make_config(ends[1])
     planned, tensors = plan_tensors(config), {}
     for parameter, value in model.state_dict().items():
