@@ -55,7 +55,8 @@ def load_weights(
     progress: bool = True,
 ) -> ModelWeights:
     assert 0 <= rank < ranks
-    _check_split(metadata.spec, ranks)
+    if obstacle := metadata.spec.cannot_split(ranks):
+        raise ConfigError(obstacle)
     folder, gguf = Path(folder), metadata.header if isinstance(metadata, GgufMetadata) else None
     with Checkpoint(gguf.paths, gguf.entries) if gguf else Checkpoint(shard_paths(folder)) as checkpoint:
         inventory: Inventory
@@ -118,17 +119,6 @@ def _report_expansion(inventory: Inventory, dtype: torch.dtype) -> None:
         log.warning(message, ", ".join(sorted(kinds)), fate, *sizes, " QUANTIZE would shrink them." * plain)
 
 
-def _check_split(spec: ModelSpec, ranks: int) -> None:
-    heads = {"query": spec.attention.heads}
-    if ranks % spec.attention.kv_heads:
-        heads["key-value"] = spec.attention.kv_heads
-    if spec.delta:
-        heads["delta-net key"] = spec.delta.key_heads
-    for kind, count in heads.items():
-        if count % ranks:
-            raise ConfigError(f"The model's {count} {kind} heads cannot be split over {ranks} devices.")
-
-
 @dataclass(frozen=True)
 class _Builder:
     spec: ModelSpec
@@ -165,13 +155,11 @@ class _Builder:
 
     def attention(self, name: str, norm: Norm) -> AttentionWeights:
         spec = self.spec.attention
-        queries = self.share(spec.heads, spec.head_dim * (2 if spec.gated else 1))
-        # With more ranks than key-value heads, neighbouring ranks keep copies of one.
-        first = self.rank * spec.kv_heads // self.ranks * spec.head_dim
-        keys = range(first, first + max(spec.kv_heads // self.ranks, 1) * spec.head_dim)
+        heads, kv_heads = spec.heads_of(self.rank, self.ranks)
+        queries, keys = _scale(heads, spec.head_dim * (2 if spec.gated else 1)), _scale(kv_heads, spec.head_dim)
         qkv = self.by_output([(f"{name}.q_proj", queries), (f"{name}.k_proj", keys), (f"{name}.v_proj", keys)])
         q_norm, k_norm = (self.norm(f"{name}.{kind}_norm") if spec.qk_norm else None for kind in "qk")
-        out = self.by_input(f"{name}.o_proj", self.share(spec.heads, spec.head_dim))
+        out = self.by_input(f"{name}.o_proj", _scale(heads, spec.head_dim))
         return AttentionWeights(norm, qkv, q_norm, k_norm, out)
 
     def delta(self, name: str, norm: Norm) -> DeltaWeights:
@@ -252,6 +240,10 @@ class _Builder:
         if width // unit < self.ranks:
             raise ConfigError(f"The {width} inputs of {down.name} cannot be split over {self.ranks} devices.")
         return self.share(width // unit, unit)
+
+
+def _scale(items: range, by: int) -> range:
+    return range(items.start * by, items.stop * by)
 
 
 def _shift(items: range, by: int) -> range:
