@@ -55,7 +55,7 @@ class Distributed(Comm):
                 self.gather(lines)
                 self.sum(lines)
 
-            run = _captured(exchange).replay if captured else exchange
+            run = capture(exchange).replay if captured else exchange
             for turn in (1, 2):
                 lines[self.rank] = turn + self.rank
                 run()
@@ -107,7 +107,7 @@ class Gloo(Distributed):
         lines.copy_(host)
 
 
-def _captured(work: Callable[[], None]) -> torch.cuda.CUDAGraph:
+def capture(work: Callable[[], None]) -> torch.cuda.CUDAGraph:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # as the worker's are; NCCL has its own threads
         work()

@@ -25,6 +25,10 @@ def bytes_held(worker):
     }
 
 
+def reserved_bytes(worker):
+    return torch.cuda.memory_reserved(worker.device)
+
+
 def plan_with(worker, config, free):
     group = worker.model.comm
     return agree_on_plan(group, worker.model.spec, config, 4, free[group.rank], 0)

@@ -1,5 +1,7 @@
 """More ranks change nothing. The truth is transformers' pass over the whole model."""
 
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -39,6 +41,7 @@ def test_the_hybrid_int4_mixture(start, hybrid, count):
     + [
         ("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
         ("glm4", {"gptq": Gptq(bits=8, sym=False, targets="all")}),
+        ("qwen3_5", {"gptq": Gptq(group_size=-1, targets="all"), "num_attention_heads": 6, "num_key_value_heads": 3}),
     ],
 )
 def test_every_family(start, tmp_path, family, changes):
@@ -122,6 +125,11 @@ def test_any_call_reaches_the_ranks_and_a_refusal_by_all_does_no_harm(start, hyb
         engine.model.blocks[0]
     with engine.eager(kernels=False):
         run_exact(engine, ids(5))
+
+
+def test_the_kernels_can_be_sent_to_a_rank():
+    kernels = pytest.importorskip("qwlab.kernels")
+    assert pickle.loads(pickle.dumps(kernels.TRITON)) == kernels.TRITON
 
 
 @pytest.mark.parametrize(("count", "size"), [(2, 100), (2, 2**24 + 3), (4, 100_000)])
