@@ -95,5 +95,5 @@ def delta_step(x: Tensor, weights: DeltaWeights, spec: DeltaSpec, slots: Slots, 
     launch(
         _delta_step, (spec.value_heads, batch.singles),
         x, weights.conv, weights.decay_rate, weights.dt_bias, weights.out_norm.weight, *slots, out,
-        batch.positions, batch.slots, weights.out_norm.eps, **sizes(x, spec), **tiles.delta_step(),
+        batch.positions, batch.slots, weights.out_norm.eps, **sizes(x, spec), **tiles.delta_step(batch.singles),
     )  # fmt: skip

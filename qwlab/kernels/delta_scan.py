@@ -98,7 +98,7 @@ def _solve(x, mixed, decay_rate, dt_bias, solved, scores, totals, chunks, STRIDE
 
     # Invert diagonal blocks of 2, 4, ... 64: [[A, 0], [C, B]] has the inverse [[A', 0], [-B' C A', B']].
     # Entries stay near 1, so fp16 operands give the accuracy of tf32 at twice its speed.
-    OPERAND: tl.constexpr = tl.float32 if q.dtype == tl.float32 else tl.float16
+    OPERAND: tl.constexpr = solved.dtype.element_ty
     lower = tl.where(i > j, beta[:, None] * decay * tl.dot(k, k.T), 0.0)
     inverse = tl.where(i == j, 1.0, tl.where((i ^ j) == 1, -lower, 0.0))
     for level in tl.static_range(1, 6):
@@ -138,9 +138,9 @@ def _walk(mixed, solved, scores, totals, states, out, spans, chunks, positions, 
 
         narrow = state.to(k.dtype)
         target = v.to(tl.float32) - tl.exp(total) * tl.dot(k, narrow)
-        written = tl.dot(tl.load(solved + square), target.to(k.dtype))
+        written = tl.dot(tl.load(solved + square), target.to(solved.dtype.element_ty))
         state = tl.dot(k.T, (written * tl.exp(last - total)).to(k.dtype), state * tl.exp(last))
-        o = tl.dot(tl.load(scores + square), written.to(k.dtype), tl.exp(total) * tl.dot(q, narrow))
+        o = tl.dot(tl.load(scores + square), written.to(scores.dtype.element_ty), tl.exp(total) * tl.dot(q, narrow))
         tl.store(out + token * HEADS * DV + value_dims, o, live)
         if snapshot >= 0:
             tl.store(in_slot + snapshot.to(tl.int64) * HEADS * DV * DK, state)
@@ -151,7 +151,9 @@ def delta_scan(x: Tensor, weights: DeltaWeights, spec: DeltaSpec, slots: Slots, 
     chunks, rows, heads = len(batch.chunks), len(batch.spans), spec.value_heads
     shape, where = {"CHUNK": CHUNK, **sizes(x, spec)}, (batch.positions, batch.slots)
     mixed = x.new_empty(len(x), spec.channels)
-    solved, scores = x.new_empty(2, chunks, heads, CHUNK, CHUNK)
+    # Where keys repeat, the terms of these two nearly cancel: in bf16 the output would be off by 12%, in fp16 by 1%.
+    fine = torch.float32 if x.dtype == torch.float32 else torch.float16
+    solved, scores = x.new_empty(2, chunks, heads, CHUNK, CHUNK, dtype=fine)
     totals = x.new_empty(chunks, heads, CHUNK, dtype=torch.float32)
     grid = ceil_div(spec.channels, spec.key_dim), chunks
     launch(_convolve, grid, x, weights.conv, slots.rings, mixed, batch.chunks, *where, **shape, **tiles.convolve())

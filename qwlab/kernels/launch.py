@@ -72,5 +72,16 @@ def wait(PDL: tl.constexpr):
 
 
 @triton.jit
+def prefetch_rows(matrix, first, N: tl.constexpr, K: tl.constexpr, ROWS: tl.constexpr, AHEAD: tl.constexpr,
+                  PDL: tl.constexpr):  # fmt: skip
+    """Ask L2 for the first AHEAD weights of some rows of a 16-bit matrix, while the kernel before still runs."""
+    if PDL and AHEAD:
+        each = tl.arange(0, 256)
+        sizes = tl.where((each < ROWS) & (first + each < N), 2 * AHEAD, 0)
+        text: tl.constexpr = "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }"
+        tl.inline_asm_elementwise(text, "=r,l,r", [matrix + (first + each).to(tl.int64) * K, sizes], tl.int32, False, 1)
+
+
+@triton.jit
 def silu(x):
     return x * tl.sigmoid(x)

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from qwlab.kernels import tiles
-from qwlab.kernels.launch import card_of, ceil_div, launch, silu, wait
+from qwlab.kernels.launch import card_of, ceil_div, launch, prefetch_rows, silu, wait
 from qwlab.kernels.matmul import matmul
 from qwlab.kernels.matvec import fetch, layout, multiply, pointers, row_sums, run_starts
 from qwlab.kernels.norm import rms_norm
@@ -42,6 +42,34 @@ def _matvec(x, weights, scales, zeros, order, norm, bias, residual, out, eps, N:
     tl.store(out + rows, y, rows < N)
 
 
+@triton.jit(do_not_specialize=["tokens"])
+def _skinny(x, weights, bias, residual, out, tokens, X_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr, N: tl.constexpr,
+            K: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_K: tl.constexpr, WARPS: tl.constexpr,
+            AHEAD: tl.constexpr, PDL: tl.constexpr):  # fmt: skip
+    """One program computes BLOCK_N outputs of a few tokens. Its warps share K, since one long sum would be too slow."""
+    first = tl.program_id(0) * BLOCK_N
+    prefetch_rows(weights, first, N, K, BLOCK_N, AHEAD, PDL)
+    outputs, token = first + tl.arange(0, BLOCK_N)[:, None], tl.arange(0, BLOCK_T)[None, :]
+    k, starts = tl.arange(0, BLOCK_K), tl.arange(0, WARPS)[:, None, None] * BLOCK_K
+    left = weights + outputs.to(tl.int64)[None] * K + starts + k[None, None, :]
+    right = x + token[None] * X_STRIDE + starts + k[None, :, None]
+    sums = tl.zeros((WARPS, BLOCK_N, BLOCK_T), tl.float32)
+    wait(PDL)
+    at, inside = token * OUT_STRIDE + outputs, (token < tokens) & (outputs < N)
+    if residual is not None:
+        before = tl.load(residual + at, inside)
+    for step in range(0, K, WARPS * BLOCK_K):
+        sums = tl.dot(
+            tl.load(left + step, outputs[None] < N, 0.0), tl.load(right + step, token[None] < tokens, 0.0), sums
+        )
+    y = tl.sum(sums, 0)
+    if bias is not None:
+        y += tl.load(bias + outputs, outputs < N).to(tl.float32)
+    if residual is not None:
+        y += before.to(tl.float32)
+    tl.store(out + at, y, inside)
+
+
 @triton.jit
 def _swiglu(x, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
     token = tl.program_id(0).to(tl.int64)
@@ -64,7 +92,13 @@ def _many_tokens(x: Tensor, matrix: Matrix, bias: Tensor | None, residual: Tenso
             x = x.index_select(1, matrix.order)
             matrix = QuantWeight(matrix.codes, matrix.scales, matrix.zeros, None, matrix.bits)
         matmul(x, matrix, out, bias=bias, residual=residual)
-    elif tiles.is_skinny(len(x), *matrix.shape):
+    elif tile := tiles.skinny(card_of(x), len(x), *matrix.shape):
+        n, k = matrix.shape
+        launch(
+            _skinny, (ceil_div(n, tile["BLOCK_N"]),), x, matrix, bias, residual, out, len(x), X_STRIDE=x.stride(0),
+            OUT_STRIDE=out.stride(0), N=n, K=k, WARPS=tile["num_warps"], **tile,
+        )  # fmt: skip
+    elif len(x) <= tiles.CUBLAS_AFTER and matrix.shape[1] % 64 == 0:
         matmul(x, matrix, out, bias=bias, residual=residual)
     elif out.dtype != x.dtype:
         torch.mm(x, matrix.T, out_dtype=out.dtype, out=out)  # type: ignore[call-overload]

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from qwlab.kernels import tiles
-from qwlab.kernels.launch import card_of, ceil_div, launch, power_of_two, silu, wait
+from qwlab.kernels.launch import card_of, ceil_div, launch, power_of_two, prefetch_rows, silu, wait
 from qwlab.kernels.matvec import layout, pointers
 from qwlab.kernels.packed import expand
 from qwlab.kernels.route import find_tile
@@ -43,10 +43,11 @@ def _matmul(x, weights, scales, zeros, order, up_weights, up_scales, up_zeros, u
             counts, members, tokens, X_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr, N: tl.constexpr,
             K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, EXPERTS: tl.constexpr,
             EXPERT_BLOCK: tl.constexpr, PICKS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_T: tl.constexpr,
-            BLOCK_K: tl.constexpr, FAST: tl.constexpr, PDL: tl.constexpr):  # fmt: skip
+            BLOCK_K: tl.constexpr, AHEAD: tl.constexpr, FAST: tl.constexpr, PDL: tl.constexpr):  # fmt: skip
     """One program computes BLOCK_N outputs for BLOCK_T tokens, all of one expert. Spare programs leave at once."""
     tile = tl.program_id(0) // tl.cdiv(N, BLOCK_N)
     outputs = tl.program_id(0) % tl.cdiv(N, BLOCK_N) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
+    prefetch_rows(weights, tl.program_id(0) % tl.cdiv(N, BLOCK_N) * BLOCK_N, N, K, BLOCK_N, AHEAD, PDL)
     wait(PDL)
     expert, first, count = find_tile(counts, tl.arange(0, EXPERT_BLOCK), tile, tokens, EXPERTS, BLOCK_T)
     if count <= 0:
@@ -107,7 +108,7 @@ def matmul(
     fast = card.capability > 0 and x.dtype == torch.bfloat16
     mean, operands = ceil_div(len(out), experts), (bias, residual, out, counts, members, tokens)
     shape = {"X_STRIDE": x.stride(0), "OUT_STRIDE": out.stride(0), "N": n, "K": k, "PICKS": len(out) // len(x)}
-    shape |= {"EXPERTS": experts, "EXPERT_BLOCK": power_of_two(experts)}
+    shape |= {"EXPERTS": experts, "EXPERT_BLOCK": max(power_of_two(experts), 256)}
 
     def grid(block_t: int, rows: int) -> tuple[int]:
         token_tiles = min(experts * ceil_div(tokens, block_t), len(out) // block_t + min(experts, len(out)))

@@ -12,6 +12,7 @@ from qwlab.kernels.matmul import matmul
 from qwlab.kernels.matvec import fetch, layout, multiply, pointers, row_sums, run_starts
 from qwlab.kernels.norm import rms_norm
 from qwlab.kernels.route import route, sizes, top_experts
+from qwlab.ops.quant import QuantWeight
 from qwlab.ops.weights import ExpertWeights, Projection
 from qwlab.spec import ExpertSpec
 
@@ -94,23 +95,31 @@ def _down(hidden, inputs, down, scales, zeros, order, shared, shared_scales, sha
     tl.store(out + token * N + rows, y, rows < N)
 
 
-@triton.jit
-def _combine(results, shares, shared, residual, out, WIDTH: tl.constexpr, PICKS: tl.constexpr, BLOCK: tl.constexpr,
+@triton.jit(do_not_specialize=["tokens"])
+def _combine(results, shares, activations, shared, residual, out, tokens, WIDTH: tl.constexpr, PICKS: tl.constexpr,
+             SHARED: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
              PDL: tl.constexpr):  # fmt: skip
-    """One program sums BLOCK outputs of one token over its picks."""
-    token = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = columns < WIDTH
+    """One program sums BLOCK_N outputs of BLOCK_T tokens over their picks.
+
+    The shared expert's inputs were finished three kernels ago, so its product comes before the wait.
+    """
+    token = tl.program_id(1).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
+    columns = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    live, inside = token < tokens, (token < tokens) & (columns < WIDTH)
+    y = tl.zeros((BLOCK_T, BLOCK_N), tl.float32)
+    if shared is not None:
+        for first in range(0, SHARED, BLOCK_K):
+            k = first + tl.arange(0, BLOCK_K)
+            x = tl.load(activations + token * SHARED + k[None, :], live, 0.0)
+            y = tl.dot(x, tl.load(shared + columns * SHARED + k[:, None], columns < WIDTH, 0.0), y)
     wait(PDL)
-    y = tl.zeros((BLOCK,), tl.float32)
+    total = tl.zeros((BLOCK_T, BLOCK_N), tl.float32)
+    if residual is not None:
+        total += tl.load(residual + token * WIDTH + columns, inside).to(tl.float32)
     for pick in tl.static_range(PICKS):
         pair = token * PICKS + pick
-        y += tl.load(results + pair * WIDTH + columns, inside).to(tl.float32) * tl.load(shares + pair)
-    if shared is not None:
-        y += tl.load(shared + token * WIDTH + columns, inside).to(tl.float32)
-    if residual is not None:
-        y += tl.load(residual + token * WIDTH + columns, inside).to(tl.float32)
-    tl.store(out + token * WIDTH + columns, y, inside)
+        total += tl.load(results + pair * WIDTH + columns, inside).to(tl.float32) * tl.load(shares + pair, live)
+    tl.store(out + token * WIDTH + columns, total + y, inside)
 
 
 def _few_tokens(h: Tensor, weights: ExpertWeights, spec: ExpertSpec, residual: Tensor | None, out: Tensor) -> None:
@@ -119,14 +128,14 @@ def _few_tokens(h: Tensor, weights: ExpertWeights, spec: ExpertSpec, residual: T
     hidden = h.new_empty(tokens, spec.picks, spec.width)
     common = {"STRIDE": inputs.stride(0), **sizes(spec)}
     stored = layout(weights.gate)
-    tile = tiles.expert_gate_up(card_of(h), size, stored["BITS"])
+    tile = tiles.expert_gate_up(card_of(h), tokens, size, stored["BITS"])
     launch(
         _gate_up, (ceil_div(spec.width, tile["ROWS"]), spec.picks, tokens),
         h, inputs, weights.norm.weight, *pointers(weights.gate), *pointers(weights.up), hidden, weights.norm.eps,
         N=spec.width, K=size, WARPS=tile["num_warps"], **common, **stored, **tile,
     )  # fmt: skip
     stored = layout(weights.down)
-    tile = tiles.expert_down(card_of(h), spec.picks * spec.width, stored["BITS"])
+    tile = tiles.expert_down(card_of(h), tokens, spec.picks * spec.width, stored["BITS"])
     launch(
         _down, (ceil_div(size, tile["ROWS"]), tokens),
         hidden, inputs, *pointers(weights.down), *pointers(weights.shared_down), residual, out,
@@ -138,14 +147,21 @@ def _few_tokens(h: Tensor, weights: ExpertWeights, spec: ExpertSpec, residual: T
 
 def _many_tokens(h: Tensor, weights: ExpertWeights, spec: ExpertSpec, residual: Tensor | None, out: Tensor) -> None:
     tokens, size = h.shape
-    x = rms_norm(h, weights.norm)
-    shares, routing, activations = route(linear(x, weights.inputs), spec)
-    shared = None if weights.shared_down is None else linear(activations, Projection((weights.shared_down,)))
+    counts = h.new_empty(power_of_two(spec.count), dtype=torch.int32)
+    x = rms_norm(h, weights.norm, clear=counts)
+    shares, routing, activations = route(linear(x, weights.inputs), spec, counts)
+    shared = weights.shared_down
+    if isinstance(shared, QuantWeight):
+        residual, shared = linear(activations, Projection((shared,)), residual=residual), None
     hidden, results = h.new_empty(tokens * spec.picks, spec.width), h.new_empty(tokens * spec.picks, size)
     matmul(x, weights.gate, hidden, up=weights.up, routing=routing)
     matmul(hidden, weights.down, results, routing=routing)
-    grid = tokens, ceil_div(size, 1024)
-    launch(_combine, grid, results, shares, shared, residual, out, WIDTH=size, PICKS=spec.picks, BLOCK=1024)
+    tile = tiles.combine(card_of(h), tokens, spec.shared_width)
+    launch(
+        _combine, (ceil_div(size, tile["BLOCK_N"]), ceil_div(tokens, tile["BLOCK_T"])),
+        results, shares, activations, shared, residual, out, tokens, WIDTH=size, PICKS=spec.picks,
+        SHARED=spec.shared_width, **tile,
+    )  # fmt: skip
 
 
 def moe(h: Tensor, weights: ExpertWeights, spec: ExpertSpec, *, residual: Tensor | None) -> Tensor:

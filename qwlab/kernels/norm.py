@@ -10,7 +10,8 @@ from qwlab.ops.weights import Norm
 
 
 @triton.jit
-def _rms_norm(x, weight, residual, out, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
+def _rms_norm(x, weight, residual, out, clear, eps, CLEAR: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+              PDL: tl.constexpr):  # fmt: skip
     """One program norms one token."""
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
@@ -22,12 +23,18 @@ def _rms_norm(x, weight, residual, out, eps, WIDTH: tl.constexpr, BLOCK: tl.cons
     if residual is not None:
         y += tl.load(residual + at, inside).to(tl.float32)
     tl.store(out + at, y, inside)
+    if clear is not None:
+        tl.store(clear + tl.arange(0, CLEAR), 0, tl.program_id(0) == 0)
 
 
-def rms_norm(x: Tensor, norm: Norm, *, residual: Tensor | None = None) -> Tensor:
+def rms_norm(x: Tensor, norm: Norm, *, residual: Tensor | None = None, clear: Tensor | None = None) -> Tensor:
+    """`clear`, whose length is a power of two, is zeroed on the way, which saves a launch."""
     x, width = x.contiguous(), x.shape[-1]
     out = torch.empty_like(x)
-    launch(_rms_norm, (len(x),), x, norm.weight, residual, out, norm.eps, WIDTH=width, BLOCK=power_of_two(width))
+    launch(
+        _rms_norm, (len(x),), x, norm.weight, residual, out, clear, norm.eps, CLEAR=0 if clear is None else len(clear),
+        WIDTH=width, BLOCK=power_of_two(width),
+    )  # fmt: skip
     return out
 
 

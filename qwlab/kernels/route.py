@@ -55,20 +55,20 @@ def _route(inputs, shares, counts, members, shared, tokens, STRIDE: tl.constexpr
     every, picks = tl.arange(0, EXPERT_BLOCK)[None, :], tl.arange(0, PICK_BLOCK)[None, :]
     wait(PDL)
     logits = tl.load(line + 2 * SHARED + every, live & (every < EXPERTS), 0.0)
+    if SHARED:
+        mix = tl.sigmoid(tl.load(line + 2 * SHARED + EXPERTS, live, 0.0).to(tl.float32))
+        for first in tl.static_range(0, SHARED, 512):
+            columns = first + tl.arange(0, 512)[None, :]
+            inside = live & (columns < SHARED)
+            gate = tl.load(line + columns, inside, 0.0).to(tl.float32)
+            up = tl.load(line + SHARED + columns, inside, 0.0).to(tl.float32)
+            tl.store(shared + token * SHARED + columns, silu(gate) * up * mix, inside)
     ids, share = top_experts(logits, EXPERTS, PICKS, PICK_BLOCK, RENORMALIZE)
     picked, pair = live & (picks < PICKS), token * PICKS + picks
     tl.store(shares + pair, share, picked)
     # An expert's members land in any order, but no result depends on that order.
     rank = tl.atomic_add(counts + ids, 1, picked, sem="relaxed")
     tl.store(members + ids.to(tl.int64) * tokens + rank, pair, picked)
-    if SHARED:
-        mix = tl.sigmoid(tl.load(line + 2 * SHARED + EXPERTS, live, 0.0).to(tl.float32))
-        for first in range(0, SHARED, 512):
-            columns = first + tl.arange(0, 512)[None, :]
-            inside = live & (columns < SHARED)
-            gate = tl.load(line + columns, inside, 0.0).to(tl.float32)
-            up = tl.load(line + SHARED + columns, inside, 0.0).to(tl.float32)
-            tl.store(shared + token * SHARED + columns, silu(gate) * up * mix, inside)
 
 
 @triton.jit
@@ -102,11 +102,13 @@ def sizes(spec: ExpertSpec) -> dict[str, int]:
     }
 
 
-def route(inputs: Tensor, spec: ExpertSpec) -> tuple[Tensor, tuple[Tensor, Tensor], Tensor]:
-    """Shares [tokens, picks], the routing that `matmul` takes, and the shared expert's mixed activations."""
+def route(inputs: Tensor, spec: ExpertSpec, counts: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor], Tensor]:
+    """Shares [tokens, picks], the routing that `matmul` takes, and the shared expert's mixed activations.
+
+    `counts` is a zero for each expert.
+    """
     tokens = len(inputs)
     shares = inputs.new_empty(tokens, spec.picks, dtype=torch.float32)
-    counts = inputs.new_zeros(spec.count, dtype=torch.int32)
     members = inputs.new_empty(spec.count, tokens, dtype=torch.int32)
     shared = inputs.new_empty(tokens, spec.shared_width)
     launch(

@@ -6,79 +6,84 @@ from qwlab.kernels.launch import Card, ceil_div, power_of_two
 
 Tile = dict[str, int]
 
-FEW_TOKENS = 4  # up to here experts are computed pick by pick, without grouping
+FEW_TOKENS = 3  # up to here experts are computed pick by pick, without grouping
+CUBLAS_AFTER = 32  # tokens; up to here our own plain products win, since they overlap their neighbours
 MOST_SPLITS = 128
 ROOMY = 200_000  # bytes of shared memory: Hopper has more, Ampere and Ada less
-
-
-def is_skinny(tokens: int, n: int, k: int) -> bool:
-    """Whether our kernel, which can overlap its neighbours, takes a plain product rather than cuBLAS."""
-    return tokens <= 16 and k % 64 == 0
 
 
 def matvec(card: Card, n: int, k: int, bits: int) -> Tile:
     block_k = min(power_of_two(k), 4096)
     if not card.capability:
         return {"ROWS": 256, "BLOCK_K": min(block_k, 128)}
-    rows = max(8192 * (16 // bits) // block_k, 1)
-    while rows > 2 and n < rows * 2 * card.processors:
-        rows //= 2
+    weights = 8192 if k < 2048 or bits < 16 else 2048 if n >= 2048 else 16384 if k == 2048 else 4096
+    rows = max(weights * (16 // bits) // block_k, 1)
     return {"ROWS": min(rows, 16), "BLOCK_K": block_k, "num_warps": 4}
 
 
-def expert_gate_up(card: Card, k: int, bits: int) -> Tile:
-    rows = 64 if not card.capability else 32 // bits
+def expert_gate_up(card: Card, tokens: int, k: int, bits: int) -> Tile:
+    rows = 64 if not card.capability else max((16 if tokens == 1 else 32) // bits, 2)
     return {"ROWS": rows, "BLOCK_K": min(power_of_two(k), 2048), "num_warps": 2}
 
 
-def expert_down(card: Card, k: int, bits: int) -> Tile:
-    rows = 64 if not card.capability else 32 // bits
-    return {"ROWS": rows, "BLOCK_K": min(power_of_two(k), 4096), "num_warps": 4}
+def expert_down(card: Card, tokens: int, k: int, bits: int) -> Tile:
+    rows = 64 if not card.capability else max((16 if tokens == 1 else 32) // bits, 2)
+    return {"ROWS": rows, "BLOCK_K": min(power_of_two(k), 4096), "num_warps": 2 if bits == 4 else 4}
+
+
+def _ahead(n: int, k: int) -> int:
+    """As much of each row as keeps the whole prefetch well inside L2."""
+    return k if n * k <= 2**23 else min(k, 2**22 // n // 64 * 64)
+
+
+def skinny(card: Card, tokens: int, n: int, k: int) -> Tile | None:
+    """For a plain matrix with too few rows to fill the card in tiles of 64."""
+    if tokens > 16 or n > 32 * card.processors or k % 256:
+        return None
+    block_k = math.gcd(k // 4, 128)
+    return {
+        "BLOCK_N": 16,
+        "BLOCK_T": 16,
+        "BLOCK_K": block_k,
+        "AHEAD": _ahead(n, k),
+        "num_stages": 5 if card.shared_bytes > ROOMY else 3,
+        "num_warps": 4,
+    }
 
 
 def matmul(card: Card, tokens: int, n: int, k: int, group: int, gated: bool, routed: bool) -> Tile:
     """`tokens` is the mean for one expert; `group` is 0 for plain weights."""
     if not routed and not group:
-        block_n = 16 if n < 64 * card.processors else 32
-        return {"BLOCK_N": block_n, "BLOCK_T": 16, "BLOCK_K": math.gcd(k, 256), "num_warps": 2, "num_stages": 4}
+        tile = {"BLOCK_N": 64, "BLOCK_T": max(power_of_two(tokens), 16), "BLOCK_K": math.gcd(k, 128)}
+        return tile | {"AHEAD": _ahead(n, k), "num_stages": 6 if card.shared_bytes > ROOMY and n <= 4096 else 4}
     block_t = 16 if tokens <= 12 else 64 if tokens <= 192 else 128
     block_k = group or math.gcd(k, 64)
-    if block_t == 16:
-        return {"BLOCK_N": 64, "BLOCK_T": 16, "BLOCK_K": block_k, "num_warps": 4, "num_stages": 4}
-    stages = 3 if card.shared_bytes > ROOMY else 2
-    return {
-        "BLOCK_N": 64 if gated else 128,
-        "BLOCK_T": block_t,
-        "BLOCK_K": block_k,
-        "num_warps": 4,
-        "num_stages": stages,
-    }
+    block_n = 64 if gated or block_t == 16 else 128
+    stages = 4 if block_t == 16 else 3 if card.shared_bytes > ROOMY else 2
+    return {"BLOCK_N": block_n, "BLOCK_T": block_t, "BLOCK_K": block_k, "AHEAD": 0, "num_stages": stages}
 
 
 def hopper_matmul(card: Card, tokens: int, n: int, k: int, gated: bool) -> Tile | None:
     """None where Hopper's own int4 kernel does not apply."""
-    if card.capability != 90 or n % 256:
+    if card.capability != 90 or n % 256 or k < 256:
         return None
-    if tokens <= 12:
-        return {"BLOCK_N": 64, "BLOCK_T": 16, "SIZES": 1, "ROUNDS": 1 if k > 512 else 2, "STAGES": 4, "num_warps": 4}
-    if tokens <= 48:
-        return {"BLOCK_N": 64, "BLOCK_T": 64, "SIZES": 2, "ROUNDS": 1 if k > 512 else 2, "STAGES": 3, "num_warps": 4}
-    rounds = 1 if k > 512 else math.gcd(n // 256, 4)
-    return {"BLOCK_N": 128, "BLOCK_T": 128, "SIZES": 3, "ROUNDS": rounds, "STAGES": 3, "num_warps": 8}
+    block_t, sizes, stages = (16, 1, 3) if tokens <= 12 else (64, 2, 3) if tokens <= 48 else (128, 3, 2)
+    rounds = 1 if k > 512 else 2 if tokens <= 48 else math.gcd(n // 128, 4)
+    return {"BLOCK_N": 64, "BLOCK_T": block_t, "SIZES": sizes, "ROUNDS": rounds, "STAGES": stages}
 
 
 def hopper_attention(card: Card, group: int, dim: int, page_size: int) -> Tile | None:
     block = 16384 // dim
-    if card.capability != 90 or group % 2 or dim < 128 or page_size % 8:
+    if card.capability != 90 or group % 2 or dim < 128 or page_size % 16:
         return None
-    return {"PACK": 2, "BLOCK": block, "EARLY": 0, "num_warps": 8}
+    return {"PACK": 2, "BLOCK": block, "num_warps": 4, "maxnreg": 168}
 
 
 def decode_attention(card: Card, programs: int, dim: int) -> tuple[int, int, Tile]:
     """For `programs` pairs of row and kv head: the most splits a row, how many fill the card, and the tile."""
     fill = min(max(2 * card.processors // programs, 1), MOST_SPLITS)
     splits = max(fill, min(ceil_div(4096, programs), 16)) if card.capability else fill
-    return splits, fill, {"BLOCK": 32 if dim > 128 else 64, "num_warps": 4, "num_stages": 3}
+    return splits, fill, {"BLOCK": 32 if card.capability else 64, "num_warps": 4, "num_stages": 3}
 
 
 def prefill_attention(card: Card, group: int, dim: int) -> Tile:
@@ -88,8 +93,16 @@ def prefill_attention(card: Card, group: int, dim: int) -> Tile:
     return {"PACK": pack, "BLOCK": block, "num_warps": 4 * pack, "num_stages": 3 if roomy and dim <= 128 else 2}
 
 
-def delta_step() -> Tile:
-    return {"num_warps": 4}
+def combine(card: Card, tokens: int, shared_width: int) -> Tile:
+    block_t, block_n, block_k = (16, 32, 256) if tokens <= 64 else (32, 64, 128) if tokens <= 512 else (64, 64, 64)
+    block_n = block_n if card.capability else 256
+    warps = 2 if block_t == 16 else 4
+    return {"BLOCK_T": block_t, "BLOCK_N": block_n, "BLOCK_K": math.gcd(shared_width, block_k), "num_warps": warps}
+
+
+def delta_step(rows: int) -> Tile:
+    """With fewer registers, a third program fits on each processor."""
+    return {"maxnreg": 168} if rows > 8 else {}
 
 
 def convolve() -> Tile:

@@ -57,7 +57,7 @@ def test_packed_codes_keep_their_precision_for_tiny_and_huge_inputs(scale):
 def test_routing_picks_the_same_experts_even_on_ties_and_stays_in_range_on_nan(spec):
     inputs = randn(9, 2 * spec.shared_width + spec.count + 16)
     inputs[1], inputs[2], inputs[3], inputs[8] = inputs[1].round(), -inputs[2].abs(), 0, torch.nan
-    shares, (counts, members), _ = route(inputs, spec)
+    shares, (counts, members), _ = route(inputs, spec, inputs.new_zeros(spec.count, dtype=torch.int32))
     ids = torch.full((9 * spec.picks,), -1, device=inputs.device)
     for expert, count in enumerate(counts.tolist()):
         ids[members[expert, :count]] = expert

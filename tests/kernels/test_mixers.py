@@ -82,6 +82,10 @@ def test_delta_rule_on_a_mixed_batch_with_snapshots(spec, log_rate):
     snapshots = {5: ((16, 9), (96, 10)), 7: ((32, 11),)}
     batch, weights = make_batch(rows, snapshots=snapshots, padded=3), cases.delta_weights(spec, log_rate)
     x, slots = cases.delta_inputs(len(batch.tokens), spec), cases.delta_slots(13, spec)
+    if log_rate > 0:  # The output is then (q . k) v, normed, and any rounding would flip it where q . k is near 0.
+        width = spec.key_heads * spec.key_dim
+        x[:, :width] += 2 * x[:, width : 2 * width]
+        weights.conv[:, :width] = weights.conv[:, width : 2 * width]
     for pool in slots:
         pool[[1, 5, 9, 10, 11]] = torch.nan  # new sequences and snapshots inherit whatever was there
     before, wanted_slots, live = wide(slots), wide(slots), batch.positions >= 0

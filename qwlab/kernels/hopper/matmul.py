@@ -10,7 +10,16 @@ from qwlab.kernels.route import find_tile
 
 
 @gluon.jit
-def _request(sources, buffers, turn, STAGES: gl.constexpr, TURNS: gl.constexpr, N: gl.constexpr, STEPS: gl.constexpr, ROWS: gl.constexpr):
+def _request(
+    sources,
+    buffers,
+    turn,
+    STAGES: gl.constexpr,
+    TURNS: gl.constexpr,
+    N: gl.constexpr,
+    STEPS: gl.constexpr,
+    ROWS: gl.constexpr,
+):
     """Start copying one turn's inputs, and both halves' codes and scales."""
     if turn < TURNS:
         stage, step = turn % STAGES, turn % STEPS
@@ -34,7 +43,7 @@ def _lines(members, first, count, T: gl.constexpr, LAYOUT: gl.constexpr):
 @gluon.jit
 def _tile(x, halves, bias, residual, out, members, first, count, row, X_STRIDE: gl.constexpr, OUT_STRIDE: gl.constexpr,
           N: gl.constexpr, K: gl.constexpr, PICKS: gl.constexpr, GATED: gl.constexpr, BLOCK_N: gl.constexpr,
-          T: gl.constexpr, ROUNDS: gl.constexpr, STAGES: gl.constexpr):  # fmt: skip
+          T: gl.constexpr, ROUNDS: gl.constexpr, STAGES: gl.constexpr, PDL: gl.constexpr):  # fmt: skip
     WARPS: gl.constexpr = gl.num_warps()
     TOTALS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [WARPS, 1], [16, T, 16])
     WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, TOTALS, 2)
@@ -59,6 +68,8 @@ def _tile(x, halves, bias, residual, out, members, first, count, row, X_STRIDE: 
     words += gl.arange(0, 32, gl.SliceLayout(0, WORDS))[None, :]
     rows = gl.arange(0, BLOCK_N, gl.BlockedLayout([2], [32], [WARPS], [0]))
     sources = inputs, halves[0] + words, halves[1] + words, halves[2] + rows, halves[3] + rows
+    if not GATED:
+        wait(PDL)
     for ahead in gl.static_range(STAGES - 1):
         _request(sources, buffers, ahead, STAGES, ROUNDS * STEPS, N, STEPS, ROWS)
 
@@ -105,7 +116,8 @@ def int4_matmul(x, codes, scales, up_codes, up_scales, bias, residual, out, coun
     SPAN: gl.constexpr = ROUNDS * (BLOCK_N if GATED else 2 * BLOCK_N)
     tile, row = gl.program_id(0) // (N // SPAN), gl.program_id(0) % (N // SPAN) * SPAN
     every = gl.arange(0, EXPERT_BLOCK, gl.BlockedLayout([8], [32], [gl.num_warps()], [0]))
-    wait(PDL)
+    if GATED:  # Otherwise the gated product came between routing and this one, and only the inputs are new.
+        wait(PDL)
     expert, first, count = find_tile(counts, every, tile, tokens, EXPERTS, BLOCK_T)
     line = expert * (K // 128) * N + row
     if GATED:
@@ -115,4 +127,4 @@ def int4_matmul(x, codes, scales, up_codes, up_scales, bias, residual, out, coun
     for size in gl.static_range(SIZES):
         if (count <= BLOCK_T >> size) & (count > (0 if size == SIZES - 1 else BLOCK_T >> size + 1)):
             _tile(x, halves, bias, residual, out, members, first, count, row, X_STRIDE, OUT_STRIDE, N, K, PICKS, GATED,
-                  BLOCK_N, BLOCK_T >> size, ROUNDS, STAGES)  # fmt: skip
+                  BLOCK_N, BLOCK_T >> size, ROUNDS, STAGES, PDL)  # fmt: skip
