@@ -65,20 +65,24 @@ class ContextProfile(Stored):
         import pandas
 
         if not self.ops:
-            raise RequestError("This profile has no times by op. Run it with ops=True, and to its end.")
+            raise RequestError(
+                "This profile has no times by op. They need ops=True, TENSOR_PARALLEL_SIZE=1 and a run to its end."
+            )
         return pandas.DataFrame(self.ops)
 
 
 def profile_context(
-    engine: InferenceEngine, lengths: Iterable[int], *, ops: bool = True, progress: Progress | None = None
+    engine: InferenceEngine, lengths: Iterable[int], *, ops: bool | None = None, progress: Progress | None = None
 ) -> ContextProfile:
     """Time a random prompt of each length. `progress(stage, tokens read, length)` is called after each step.
 
-    An interrupt carries what was finished as its `profile`.
+    Ops can be timed only with one rank, and by default then are. An interrupt carries what was finished as its `profile`.
     """
     lengths = check_lengths(engine, lengths)
     conditions, tell = Conditions.of(engine), progress or (lambda *_: None)
-    profile = ContextProfile(conditions, *_limits(engine, conditions), [], [], [])
+    ops = len(engine.memory().devices) == 1 if ops is None else ops
+    rates = _limits(engine, conditions) if ops else (0.0, 0.0)
+    profile = ContextProfile(conditions, *rates, [], [], [])
     draw = partial(random.Random().choices, range(engine.model.spec.vocab_size))
     try:
         _run(engine, draw(k=QUESTION_TOKENS), 2, partial(tell, "Warming up"))
@@ -207,16 +211,18 @@ def _between(start: Any, end: Any) -> float:
 
 
 def _limits(engine: InferenceEngine, conditions: Conditions) -> tuple[float, float]:
-    """Bytes and operations a second: a known card's, or else the best of a few plain copies and large products."""
+    """Bytes and operations a second: a known card's, or else the best of many plain copies and large products."""
+    like = engine.model.embedding
     if known := next((pair for card, pair in LIMITS.items() if card in conditions.machine), None):
         return known
-    like = engine.model.embedding
-    side = 4096 if like.is_cuda else 1024
+    side = 4096 if like.is_cuda else 512
     matrix, source = torch.randn(side, side, dtype=like.dtype, device=like.device), like.new_zeros(2**25)
     target = torch.empty_like(source)
 
-    def seconds(work: Callable[[], object]) -> float:
-        marks = [(_mark(like.device), work() is None, _mark(like.device)) for _ in range(4)]
+    def seconds(work: Callable[[], object], runs: int) -> float:
+        marks = [(_mark(like.device), work() is None, _mark(like.device)) for _ in range(runs)]
         return min(_between(start, end) for start, _, end in marks) / 1000
 
-    return 2 * source.nbytes / seconds(lambda: target.copy_(source)), 2 * side**3 / seconds(lambda: matrix @ matrix.T)
+    return 2 * source.nbytes / seconds(lambda: target.copy_(source), 8), 2 * side**3 / seconds(
+        lambda: matrix @ matrix.T, 64
+    )

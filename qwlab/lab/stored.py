@@ -37,11 +37,12 @@ class Conditions:
         engine.memory()  # raises unless the engine is ready
         status, folder = engine.status(), engine.folder
         assert folder and status.device and status.dtype and status.kernels
+        card = re.fullmatch(r"[^(]*\(([^()]*)\)", status.device)
         versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
         return cls(
             Path(status.model).resolve().name if Path(status.model).is_dir() else status.model,
             "random" if (folder / MARKER).exists() else "real",
-            _processor() if status.device == "cpu" else status.device.partition(" (")[2][:-1] or status.device,
+            _processor() if status.device == "cpu" else card[1] if card else status.device,
             status.dtype,
             status.kernels,
             datetime.date.today().isoformat(),

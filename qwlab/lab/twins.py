@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,11 @@ from qwlab.engine.engine import InferenceEngine
 from qwlab.engine.options import whole
 from qwlab.errors import ConfigError
 from qwlab.lab.stored import Conditions, Stored, Table
+from qwlab.lab.synthetic import MARKER
+from qwlab.lab.tiny import Gptq, make_tiny
 from qwlab.ops import TORCH, Ops
 
-__all__ = ["SideBySide", "Twins", "swap_each", "using"]
+__all__ = ["SideBySide", "Twins", "swap_each", "using", "write_small_model"]
 
 OP_NAMES = [field.name for field in fields(Ops) if field.name not in ("name", "compiling")]
 
@@ -40,6 +43,14 @@ class SideBySide:
             for name, source in self._sources.items()
         )
         return f'<div style="display: flex; flex-wrap: wrap; gap: 14px">{columns}</div>'
+
+
+def write_small_model(folder: Path | str) -> Path:
+    """A random model that uses every kind of kernel, yet is small enough for Triton's interpreter."""
+    layers: dict[str, Any] = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    model = make_tiny(Path(folder, "two-block-hybrid"), gptq=Gptq(), head_dim=32, **layers)
+    (model / MARKER).write_text("{}")
+    return model
 
 
 @contextmanager

@@ -21,7 +21,7 @@ MOST_AT_ONCE = 48
 
 @dataclass(frozen=True, repr=False)
 class Recording(Stored):
-    """An engine's trace and the division of its memory. Times start at the first step."""
+    """An engine's trace and the division of its first device's memory. Times start at the first step."""
 
     budget_bytes: int | None
     parts: dict[str, int]
@@ -104,7 +104,7 @@ class Footprint(Stored):
 
 
 class Gauge:
-    """Reads memory as the driver or the operating system counts it. Make it before the engine is initialised."""
+    """Reads the first device's memory as the driver or the operating system counts it. Make it before loading."""
 
     def __init__(self, engine: InferenceEngine) -> None:
         self._engine, self._device = engine, choose_device(engine.config)

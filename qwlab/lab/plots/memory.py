@@ -8,7 +8,7 @@ from qwlab.lab.plots.canvas import BLUE, GREY, ORANGE, PALE, frame, legend, memo
 from qwlab.lab.watermarks import Footprint, Recording
 from qwlab.memory import MemoryPlan
 
-_MARKS = {"preempt": ("preemption", "v", "black", 1.07), "evict": ("eviction", "|", GREY, 1.13)}
+_MARKS = {"preempt": ("preemption", "v", "black", 1.07), "evict": ("state evicted", "|", GREY, 1.13)}
 
 
 def plot_memory(source: InferenceEngine | Recording, ax: Axes | None = None) -> Axes:

@@ -18,11 +18,12 @@ from qwlab.memory import MemoryPlan
 from qwlab.report import GIB
 
 STOPS = {
+    "tensor_parallel_size": [1, 2, 4, 8],
     "max_gpu_memory_gb": [8, 12, 16, 24, 32, 40, 48, 80, 96, 141],
     "max_sequence_length": [1_024, 2_048, 4_096, 8_192, 16_384, 32_768, 65_536, 100_000, 131_072, 200_000, 250_000],
     "max_num_seqs": [1, 2, 4, 8, 16, 32, 64, 128, 256],
 }
-START = {"max_gpu_memory_gb": 48, "max_sequence_length": 200_000, "max_num_seqs": 8}
+START = {"tensor_parallel_size": 1, "max_gpu_memory_gb": 48, "max_sequence_length": 200_000, "max_num_seqs": 8}
 
 
 class Planner(Widget):
@@ -61,7 +62,7 @@ class Planner(Widget):
             return
         headline, full = result.headline(), result.pages * result.page_size // max(result.max_sequence_length, 1)
         if result.fits and full < result.seats:
-            headline += f" That is room for {full} of the {result.seats} at full length; the others would wait."
+            headline += f"\nThat is room for {full} of the {result.seats} at full length; the others would wait."
         self.verdict = {
             "fits": result.fits,
             "headline": headline,

@@ -66,6 +66,8 @@ class Profiler(Task):
         outcome: dict[str, Any] = {"status": "Done."}
         try:
             self.profile = profile_context(self.engine, self.lengths, progress=tell)
+            if not self.profile.ops:
+                outcome["status"] += " Times by layer and op need TENSOR_PARALLEL_SIZE=1."
         except KeyboardInterrupt as interrupt:
             self.profile, outcome = getattr(interrupt, "profile", None), {"status": "Stopped."}
         except Exception as error:  # nobody is on this thread to catch it, so it goes on the page

@@ -54,7 +54,7 @@ function budgetBar({ parts, budget_bytes: budget, margin_bytes: margin }) {
     ),
     budget != null && el("u", { style: `left: ${(100 * Math.max(budget, 0)) / span}%` }),
   );
-  const entries = pieces.map(({ label, colour, bytes, kind }) => [swatch(kind, colour), `${label} ${size(bytes)}`]);
+  const entries = pieces.filter((piece) => piece.kind !== "unused" || piece.bytes > 2 ** 20).map(({ label, colour, bytes, kind }) => [swatch(kind, colour), `${label} ${size(bytes)}`]);
   return [bar, legend(...entries, budget != null && [swatch("limit"), `budget ${size(budget)}`])];
 }
 

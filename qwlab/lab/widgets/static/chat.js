@@ -41,7 +41,7 @@ function controls(model) {
   const inputs = {};
   const set = (name, value) => choose(model, "controls", name, value);
   const slider = (name, label, min, max) => {
-    const shown = el("output");
+    const shown = el("span");
     const input = el("input", { type: "range", min, max, step: 0.05, oninput: () => set(name, Number(input.value)) });
     inputs[name] = (value) => ([input.value, shown.textContent] = [value, value.toFixed(2)]);
     return field(label, el("span", { class: "row" }, input, shown));
@@ -97,7 +97,7 @@ function render({ model, el: host }) {
   const send = el("button", { class: "main", onclick: ask }, "Send");
   const stop = el("button", { onclick: () => model.send({ type: "stop" }) }, "Stop");
   const clear = el("button", { onclick: () => model.send({ type: "clear" }) }, "Clear");
-  const key = el("div", { class: "key quiet" }, "sure", el("i"), "unsure. Hover over a token for its alternatives.");
+  const key = el("div", { class: "key quiet" }, "likely", el("i"), "unlikely. Hover over a token for its alternatives.");
   const root = panel("chat", "Chat", model.get("source"), log, key, el("div", { class: "row" }, input, send, stop, clear), controls(model), tip);
   let [views, typed] = [new Map(), ""];
 

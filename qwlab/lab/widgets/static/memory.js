@@ -23,18 +23,18 @@ function history(frame, width) {
       near ? [swatch("mark"), `high watermark ${high}`] : `watermarks ${high} and ${low}, far above`,
       near && [swatch("mark dashed"), `low ${low}`],
       `▼ preemptions ${whole(frame.preempt)}`,
-      `| evictions ${whole(frame.evict)}`,
+      `| states evicted ${whole(frame.evict)}`,
     ),
   ];
 }
 
 function poolMap({ map, stride, devices }) {
-  const each = stride > 1 ? `A square is the first of ${whole(stride)} pages.` : "A square is a page.";
+  const each = stride > 1 ? `the first of ${whole(stride)} pages` : "a page";
   const { slots, used_slots: used, snapshots } = devices[0];
   const state = slots ? ` State slots in use: ${used} of ${slots}, ${snapshots} of them snapshots.` : "";
   return [
     el("div", { class: "map" }, [...map].map((cell) => el("i", { class: ["unused", "kept", "running"][cell] }))),
-    el("div", { class: "quiet" }, each + state),
+    el("div", { class: "quiet" }, `Each square is ${each}; grey ones are free.${state}`),
   ];
 }
 
@@ -45,12 +45,12 @@ function render({ model, el: host }) {
     const frame = model.get("frame");
     if (frame.closed) return body.replaceChildren("The engine is closed, and has given its memory back.");
     if (!frame.devices) return;
-    const queue = `${frame.running} running, ${frame.waiting} waiting${frame.admitting ? "" : ", admission stopped"}`;
+    const queue = `Sequences: ${frame.running} running, ${frame.waiting} waiting${frame.admitting ? "" : ", admission stopped"}`;
     const devices = frame.devices.flatMap((device) => [
       el("h5", {}, `${device.device}: ${size(device.parts.reduce((sum, part) => sum + part[2], 0))} set aside`),
       ...budgetBar(device),
     ]);
-    const heading = el("h5", {}, `Pool of ${whole(frame.devices[0].pages)} pages: ${queue}`);
+    const heading = el("h5", {}, `Pool of ${whole(frame.devices[0].pages)} pages `, el("span", { class: "quiet" }, queue));
     body.replaceChildren(...devices, heading, ...history(frame, width), ...poolMap(frame));
   });
 }

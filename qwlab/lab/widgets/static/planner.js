@@ -7,7 +7,7 @@ function render({ model, el: host }) {
     return field(label, input);
   };
   const slider = (name, label, unit) => {
-    const shown = el("output");
+    const shown = el("span");
     const input = el("input", { type: "range", max: stops[name].length - 1, "aria-label": label });
     input.oninput = () => set(name, stops[name][input.value]);
     inputs[name] = (value) => {
@@ -26,7 +26,8 @@ function render({ model, el: host }) {
       el(
         "div",
         { class: "controls" },
-        slider("max_gpu_memory_gb", "Card", "GiB"),
+        slider("tensor_parallel_size", "Cards", ""),
+        slider("max_gpu_memory_gb", "Each has", "GiB"),
         slider("max_sequence_length", "Context", "tokens"),
         slider("max_num_seqs", "Batch", "at a time"),
       ),

@@ -52,7 +52,7 @@ function byOp({ ops, layers, rates }) {
     `${whole(op["% of time"])}%`,
     `${whole(op["% of limit"])}%`,
   ];
-  const note = `The mark is the time at ${number(rates[0] / 1e9)} GB/s or ${number(rates[1] / 1e12)} TFLOP/s, whichever is longer.`;
+  const note = `The mark is the limit: the time at ${number(rates[0] / 1e9)} GB/s or ${number(rates[1] / 1e9)} GFLOP/s, whichever is longer.`;
   return [el("h5", {}, "By op"), table(["Op", "", "Time", "Share", "Of limit"], ops.map(cells)), el("div", { class: "quiet" }, note)];
 }
 
@@ -65,9 +65,9 @@ function render({ model, el: host }) {
   const run = el("button", { class: "main", onclick: () => model.send({ type: "run" }) }, "Run");
   const stop = el("button", { onclick: () => model.send({ type: "stop" }) }, "Stop");
   const [bar, status, body] = [el("progress"), el("span", { role: "status" }), el("div", { class: "stack" })];
-  const choices = el("div", { class: "controls grow" }, el("span", { class: "quiet" }, "Prompt tokens"), labels);
-  const line = el("div", { class: "status quiet" }, bar, status);
-  host.append(panel("profiler", "Long-context profiler", model.get("source"), el("div", { class: "row" }, choices, run, stop), line, body));
+  const choices = el("div", { class: "controls" }, el("span", { class: "quiet" }, "Prompt tokens"), labels);
+  const line = el("div", { class: "row" }, run, stop, el("div", { class: "status quiet" }, bar, status));
+  host.append(panel("profiler", "Long-context profiler", model.get("source"), choices, line, body));
 
   function tick() {
     model.set("lengths", offered.filter((_, index) => boxes[index].checked).map(([length]) => length));
