@@ -122,11 +122,40 @@ def test_other_formats_are_named(server, tmp_path, files, named):
             locate(model)
 
 
-@pytest.mark.parametrize("model", ["", "./absent", "~/absent", "absent", "a/b/c", "/absent/model", "some/model.gguf"])
+@pytest.mark.parametrize(
+    "model", ["", "./absent", "~/absent", "absent", "a/b/c", "/absent/model", "some/model.gguf", "a/b:../c.gguf"]
+)
 def test_a_path_that_is_not_there_is_not_a_download(server, model):
     with pytest.raises(CheckpointError) as raised:
         locate(model)
     assert not isinstance(raised.value, DownloadError)
+
+
+PARTS = ["Q4/m-00001-of-00002.gguf", "Q4/m-00002-of-00002.gguf"]
+
+
+@pytest.mark.parametrize("wanted", [["m-Q8_0.gguf"], PARTS])
+def test_only_the_named_gguf_file_is_downloaded_and_then_needs_no_hub(server, wanted):
+    server.files, model = {"m-Q8_0.gguf", "m-Q2_K.gguf", "config.json", *PARTS}, f"some/model:{wanted[-1]}"
+    with pytest.raises(CheckpointError, match="needs the file itself"):
+        locate(model, weights=False)
+    path = locate(model)
+    (root,) = (folder for folder in path.parents if folder.name == COMMIT)
+    assert path == root / wanted[0]
+    assert sorted(str(file.relative_to(root)) for file in root.rglob("*.*")) == wanted
+    assert locate(model, weights=False) == path
+    server.status = 503
+    assert locate(model) == path
+    with pytest.raises(DownloadError, match="m-Q2_K.gguf"):
+        locate("some/model:m-Q2_K.gguf")
+
+
+@pytest.mark.parametrize("model", ["some/model", "some/model:m-Q9.gguf"])
+@pytest.mark.parametrize("weights", [True, False])
+def test_a_repositorys_gguf_files_are_listed(server, model, weights):
+    server.files = {"m-Q8_0.gguf", *PARTS}
+    with pytest.raises(CheckpointError, match=f"as in some/model:{PARTS[0]}: {PARTS[0]}, m-Q8_0.gguf"):
+        locate(model, weights=weights)
 
 
 def test_a_folder_is_used_as_it_is(tmp_path):

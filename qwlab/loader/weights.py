@@ -114,8 +114,9 @@ def _report_expansion(inventory: Inventory, dtype: torch.dtype) -> None:
             plain |= weight.form is None
     if kinds:
         fate = f"expanded to {str(dtype).removeprefix('torch.')}" if plain else "expanded and rounded again"
-        message = "Weights of type %s are %s: %s MiB in the file take %s MiB in memory.%s"
-        sizes = (f"{size / 2**20:,.1f}" for size in (stored, held))
+        message = "Weights of type %s are %s: %s in the file take %s in memory.%s"
+        unit, step = ("GiB", 2**30) if stored > 2**30 else ("MiB", 2**20) if stored > 2**20 else ("KiB", 2**10)
+        sizes = (f"{size / step:,.1f} {unit}" for size in (stored, held))
         log.warning(message, ", ".join(sorted(kinds)), fate, *sizes, " QUANTIZE would shrink them." * plain)
 
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
@@ -12,9 +13,16 @@ from qwlab.loader.checkpoint import Entry
 from qwlab.loader.gguf.blocks import BLOCK_TYPES, Blocks
 from qwlab.loader.gguf.header import Header
 from qwlab.loader.inventory import FLOATS, Inventory, Stored
-from qwlab.loader.layout import Shape, model_layout
+from qwlab.loader.layout import Layout, Shape, model_layout
 from qwlab.loader.sources import Form
 from qwlab.spec import ModelSpec
+
+# Tensors in which the converter may have put several modules, one under another.
+JOINED = {
+    "attn_qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    "attn_qkv_gate": ("linear_attn.in_proj_qkv", "linear_attn.in_proj_z"),
+    "ssm_beta_alpha": ("linear_attn.in_proj_b", "linear_attn.in_proj_a"),
+}
 
 
 class GgufInventory(Inventory):
@@ -29,6 +37,11 @@ class GgufInventory(Inventory):
         self._names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], len(spec.blocks))
 
         layout = model_layout(spec)
+        for index in range(len(spec.blocks)):
+            self._part_joined(index, layout)
+        # No setting tells of biases, so one that any block has is expected in all.
+        self._biased = {name.split(".")[-2] for name in self._left if name.endswith(".bias")}
+
         table = self._matrix("token_embd.weight", layout.tensors.pop("embed_tokens.weight"))
         self.embedding = Stored("token_embd", Blocks(table, None), None)
         for name, shape in layout.tensors.items():
@@ -50,6 +63,18 @@ class GgufInventory(Inventory):
         order = self._row_order(name)
         tensor = tensor if order is None else tensor[order]
         return (-tensor).log() if name.endswith("A_log") else tensor
+
+    def _part_joined(self, block: int, layout: Layout) -> None:
+        for joined, parts in JOINED.items():
+            modules = [f"layers.{block}.{part}" for part in parts]
+            for suffix in ("weight", "bias"):
+                name = f"blk.{block}.{joined}.{suffix}"
+                if name in self._left and modules[0] in layout.linears:
+                    ends = [0, *accumulate(layout.linears[module][0] for module in modules)]
+                    shape = (ends[-1], self._spec.hidden_size) if suffix == "weight" else (ends[-1],)
+                    entry = self._matrix(name, shape)
+                    for module, rows in zip(modules, pairwise(ends), strict=True):
+                        self._left[f"{self._name(module)}.{suffix}"] = entry.rows(*rows)
 
     def _name(self, name: str) -> str:
         stored = self._names.get_name(name if name.startswith("lm_head") else f"model.{name}", (".weight", ".bias"))
@@ -91,7 +116,7 @@ class GgufInventory(Inventory):
         if module.endswith("linear_attn.out_proj") and (delta := self._spec.delta):
             columns, group = self._value_order(delta.value_dim), math.gcd(form.group if form else 1, delta.value_dim)
             form = form._replace(group=group) if form and group >= min(form.group, 32) else None
-        bias = self._take(f"{name}.bias", shape[:1], FLOATS) if f"{name}.bias" in self._left else None
+        bias = self._take(f"{name}.bias", shape[:1], FLOATS) if name.rpartition(".")[2] in self._biased else None
         return Stored(name, Blocks(entry, form, rows, columns), bias, rows)
 
     def _gate_and_up(self, pattern: str, shape: Shape) -> tuple[list[Stored], list[Stored]]:

@@ -98,6 +98,8 @@ def _read_spec(header: Header) -> ModelSpec:
     architecture = top.get("general.architecture", str)
     top.require(top.get("general.type", str, "model") == "model", "general.type", "qwlab needs a whole model")
     top.require(architecture in FAMILIES, "general.architecture", f"qwlab runs {', '.join(FAMILIES)}")
+    for key in header.values:
+        top.require(".hadamard." not in key, key, "qwlab does not run weights that were rotated before quantising")
     if "token_embd.weight" not in header.entries:
         raise CheckpointError(f"{path} lacks the tensor token_embd.weight.")
     prefix = f"{architecture}."
@@ -120,19 +122,22 @@ def _config(keys: Fields, architecture: str, header: Header) -> dict[str, Any]:
     config: dict[str, Any] = {name: keys.size(key) for key, name in sizes.items()}
     heads = keys.size("attention.head_count")
     head_dim = keys.size("attention.key_length", config["hidden_size"] // heads)
-    blocks = keys.size("block_count")
-    keys.require(blocks <= len(header.entries), "block_count", f"the file has only {len(header.entries)} tensors")
+    tensors = len(header.entries)
+    keys.require(keys.size("block_count") <= tensors, "block_count", f"the file has only {tensors} tensors")
+    blocks = keys.size("block_count") - keys.get("nextn_predict_layers", int, 0)
     scaling = {name: keys.values.get(f"rope.scaling.{key}") for key, name in _SCALING.items()}
     if scaling["rope_type"] is None and scaling["factor"] not in (None, 0, 1):
         scaling["rope_type"] = "linear"
     if "ssm.group_count" in sizes:
         config["linear_value_head_dim"] = keys.size("ssm.inner_size") // keys.size("ssm.time_step_rank")
         config["full_attention_interval"] = keys.size("full_attention_interval", 4)
+        if recurrent := keys.get("attention.recurrent_layers", list, []):
+            config["layer_types"] = ["linear_attention" if flag else "full_attention" for flag in recurrent[:blocks]]
     return config | {
         "model_type": FAMILIES[architecture],
         "vocab_size": header.entries["token_embd.weight"].shape[0],
         "tie_word_embeddings": "output.weight" not in header.entries,
-        "num_hidden_layers": blocks - keys.get("nextn_predict_layers", int, 0),
+        "num_hidden_layers": blocks,
         "num_attention_heads": heads,
         "num_key_value_heads": keys.size("attention.head_count_kv", heads),
         "head_dim": head_dim,

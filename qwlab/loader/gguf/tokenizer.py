@@ -43,7 +43,8 @@ def stop_ids(header: Header) -> tuple[int, ...]:
 def _keys(header: Header) -> Fields:
     prefix = "tokenizer.ggml."
     values = {key.removeprefix(prefix): value for key, value in header.values.items() if key.startswith(prefix)}
-    return Fields(values, f"{header.paths[0]} (tokenizer.ggml)")
+    usual = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2} if values.get("model") == "llama" else {}
+    return Fields(usual | values, f"{header.paths[0]} (tokenizer.ggml)")
 
 
 class GgufTokenizer(Tokenizer):
