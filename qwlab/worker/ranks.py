@@ -18,7 +18,7 @@ from qwlab.memory import MemoryPlan
 from qwlab.ops import Ops
 from qwlab.spec import ModelSpec
 from qwlab.step import Result, Step
-from qwlab.worker.comm import LOOPBACK_ONLY, Gloo, Nccl
+from qwlab.worker.comm import LOOPBACK_ONLY, STEP_TIMEOUT, Gloo, Nccl
 from qwlab.worker.device import smi_name, uuid_of
 from qwlab.worker.load import load_worker
 from qwlab.worker.processes import Processes, RankFailure
@@ -36,6 +36,11 @@ ADVICE = {
 }
 
 
+class OutOfReach(EngineError, AttributeError):
+    def __init__(self, name: str) -> None:
+        super().__init__(f"{name} is not in this process: the ranks hold the model. Set TENSOR_PARALLEL_SIZE=1.")
+
+
 class RemoteModel:
     """Stands for a module that is in other processes."""
 
@@ -43,18 +48,13 @@ class RemoteModel:
         self.spec = spec
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        raise EngineError(f"model.{name} is split over other processes. To reach it, set TENSOR_PARALLEL_SIZE=1.")
+        raise OutOfReach(f"model.{name}")
 
 
 class RankGroup:
     def __init__(self, config: Config, folder: Path, metadata: Metadata, devices: list[torch.device]) -> None:
-        self.on_gpu, self.model, self._tickets = (
-            devices[0].type == "cuda",
-            RemoteModel(metadata.spec),
-            itertools.count(),
-        )
+        self.on_gpu, self.model = devices[0].type == "cuda", RemoteModel(metadata.spec)
+        self._tickets = itertools.count()
         backend = "nccl" if self.on_gpu and config.collectives != "gloo" else "gloo"
         self.processes, graphs = connect(devices, backend)
         try:
@@ -76,7 +76,7 @@ class RankGroup:
     def __getattr__(self, name: str) -> Callable[..., Any]:
         """Any other method of Worker runs on every rank, and gives rank 0's result."""
         if name.startswith("_") or not callable(method := getattr(Worker, name, None)):
-            raise AttributeError(f"A RankGroup has no {name}; `each` reaches the ranks' workers.")
+            raise OutOfReach(f"worker.{name}")
         return lambda *args, **options: self.each(method, *args, **options)[0]
 
     def each(self, function: Callable[..., Any], /, *args: Any, **options: Any) -> list[Any]:
@@ -88,7 +88,9 @@ class RankGroup:
         return ticket
 
     def collect(self, ticket: int) -> Result:
-        first, *others = self.processes.call(_collect, ticket)
+        # torch's own time-out does not cover a collective inside a graph.
+        timeout_s = STEP_TIMEOUT.total_seconds() if self.on_gpu else None
+        first, *others = self.processes.call(_collect, ticket, timeout_s=timeout_s)
         if any([row.tokens for row in other.rows] != [row.tokens for row in first.rows] for other in others):
             raise EngineError("The ranks chose different tokens. Check that their GPUs are of one kind and healthy.")
         return first

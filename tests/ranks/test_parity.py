@@ -123,6 +123,7 @@ def test_any_call_reaches_the_ranks_and_a_refusal_by_all_does_no_harm(start, hyb
         loop_of(engine).worker.each(inside.refuse)
     with pytest.raises(EngineError, match="TENSOR_PARALLEL_SIZE=1"):
         engine.model.blocks[0]
+    assert loop_of(engine).worker.warm_up() is None
     with engine.eager(kernels=False):
         run_exact(engine, ids(5))
 
