@@ -26,7 +26,6 @@ from qwlab.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     import numpy
 
-    from qwlab.model.decoder import Decoder
     from qwlab.server.server import Server
 
 Prompt = str | Iterable[int]
@@ -63,7 +62,8 @@ class InferenceEngine:
 
         from qwlab.loader.metadata import read_metadata
 
-        metadata, tokenizer = read_metadata(self.folder, config.quantize), Tokenizer(self.folder)
+        metadata = read_metadata(self.folder, config.quantize)
+        tokenizer = metadata.tokenizer(self.folder)
         tokenizer.load()
         stop_ids = {token for token in metadata.stop_ids + tokenizer.eos_ids if 0 <= token < metadata.spec.vocab_size}
         defaults = Defaults(metadata.spec.vocab_size, tuple(stop_ids), metadata.generation)
@@ -100,7 +100,7 @@ class InferenceEngine:
         return self._tokenizer or self._ready().tokenizer
 
     @property
-    def model(self) -> "Decoder":
+    def model(self) -> Any:
         """The `nn.Module`. Its hooks fire inside `eager()`."""
         return self._ready().loop.worker.model
 
