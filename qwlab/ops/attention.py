@@ -48,7 +48,7 @@ def rotate_and_store(qkv: Tensor, weights: AttentionWeights, spec: AttentionSpec
         positions = batch.positions[row.tokens]
         where = batch.page_table[row.seat, positions // page_size], positions % page_size
         pages.keys[where], pages.values[where] = k[row.tokens], v[row.tokens]
-    return q
+    return q.contiguous()  # as the attention kernel expects, should it be the one to follow
 
 
 def attend(q: Tensor, gate: Tensor | None, pages: Pages, batch: Batch) -> Tensor:
