@@ -90,14 +90,16 @@ class SafetensorsInventory(Inventory):
             if "lm_head.qweight" in self._left:
                 layout.linears["lm_head"] = (spec.vocab_size, spec.hidden_size)
 
-        self.tensors = {name: self._take(prefix + name, shape, FLOATS) for name, shape in layout.tensors.items()}
-        self.linears = {
-            name: self._linear(name if name == "lm_head" else prefix + name, *shape)
-            for name, shape in layout.linears.items()
-        }
+        draft_prefix = next((p for p in PREFIXES if f"{p}mtp.norm.weight" in self._left), "")
+
+        def stored(name: str) -> str:
+            return name if name == "lm_head" else (draft_prefix if name.startswith("mtp.") else prefix) + name
+
+        self.tensors = {name: self._take(stored(name), shape, FLOATS) for name, shape in layout.tensors.items()}
+        self.linears = {name: self._linear(stored(name), *shape) for name, shape in layout.linears.items()}
         self.embedding = Stored("embed_tokens", Plain(self.tensors.pop("embed_tokens.weight")), None)
         for name, shape in layout.experts.items():
-            self.experts[name] = self._stacked(prefix + name, *shape) or self._separate(prefix + name, *shape)
+            self.experts[name] = self._stacked(stored(name), *shape) or self._separate(stored(name), *shape)
             if name.endswith("up_proj"):
                 _require_alike(self.experts[name.replace("up_proj", "gate_proj")][0], self.experts[name][0])
         self._refuse_the_rest(SKIPPED, spec)

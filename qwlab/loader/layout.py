@@ -22,6 +22,16 @@ def model_layout(spec: ModelSpec) -> Layout:
         layout.linears["lm_head"] = (spec.vocab_size, spec.hidden_size)
     for index, block in enumerate(spec.blocks):
         add_block(layout, spec, block, f"layers.{index}")
+    if spec.draft_vocab_size:
+        add_draft_head(layout, spec)
+    return layout
+
+
+def add_draft_head(layout: Layout, spec: ModelSpec) -> Layout:
+    for norm in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
+        layout.tensors[f"mtp.{norm}.weight"] = (spec.hidden_size,)
+    layout.linears["mtp.fc"] = (spec.hidden_size, 2 * spec.hidden_size)
+    add_block(layout, spec, spec.draft_block, "mtp.layers.0")
     return layout
 
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,7 @@ class Metadata:
     prefix: str  # of the text tensors' names, as far as the config can tell
     fp8_block: tuple[int, int] = (0, 0)  # the outputs and inputs that share a scale, in an FP8 checkpoint
     quantize: str | None = None  # the QUANTIZE setting
+    has_draft_head: bool = False
 
     def weight_bytes(self, itemsize: int) -> int:
         """What `load_weights` will hold on one rank of one, when plain weights take `itemsize` bytes each."""
@@ -72,7 +74,7 @@ class Metadata:
             return None
         if module == "lm_head":
             return self.quant.of(module) if self.quant.lm_head else None
-        return self.quant.of(self.prefix + module)
+        return self.quant.of(module if module.startswith("mtp.") else self.prefix + module)
 
     def _matrix_bytes(self, module: str, shape: Shape, itemsize: int) -> int:
         weights, quant = math.prod(shape), self.expected_quant(module)
@@ -95,7 +97,20 @@ def read_metadata(folder: Path | str, quantize: str | None = None) -> Metadata:
         read_json(path) if path.exists() else {}
         for path in (folder / "generation_config.json", folder / "quantize_config.json")
     )
-    return replace(parse_metadata(read_json(folder / "config.json"), generation, gptq), quantize=quantize)
+    config = read_json(folder / "config.json")
+    metadata = parse_metadata(config, generation, gptq)
+    promised = text_fields(Fields(config)).get("mtp_num_hidden_layers", int, 0) > 0
+    return replace(metadata, quantize=quantize, has_draft_head=promised and not _lacks_draft_head(folder))
+
+
+def _lacks_draft_head(folder: Path) -> bool:
+    """Re-saves and some quantisers drop it but keep its count. With no weights to look at, the config is believed."""
+    paths = sorted(folder.glob("[!.]*.safetensors"))
+    for path in paths:
+        with suppress(OSError), open(path, "rb") as file:  # the loader reports a file that cannot be read
+            if b'mtp.norm.weight"' in file.read(min(int.from_bytes(file.read(8), "little"), 2**27)):
+                return False
+    return bool(paths)
 
 
 def parse_metadata(config: dict[str, Any], generation: dict[str, Any], quantize: dict[str, Any]) -> Metadata:

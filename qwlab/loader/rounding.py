@@ -10,8 +10,10 @@ from qwlab.loader.checkpoint import Entry
 from qwlab.loader.sources import Form, Source
 from qwlab.ops.quant import MAX_GROUP, MIN_GROUP, Matrix, QuantWeight
 
-# An error in these picks another token or expert, or builds up in the recurrent state, so they never go below 8 bits.
-SENSITIVE = ("lm_head", ".mlp.gate", ".shared_expert_gate", ".in_proj_a", ".in_proj_b")
+# These never go below 8 bits. An error in them picks another token or expert, or builds up in the recurrent state;
+# and the value projections are 3% of SmolLM2's matrices but a quarter of its loss at 4 bits.
+SENSITIVE = ("lm_head", ".mlp.gate", ".shared_expert_gate", ".in_proj_a", ".in_proj_b", ".v_proj")
+LEAST_SCALE = 2**-24  # the smallest fp16
 
 
 def rounded_form(quantize: str | None, module: str, inputs: int) -> Form | None:
@@ -46,20 +48,19 @@ class Rounded(Source):
 
 
 def round_weight(weight: Tensor, form: Form) -> QuantWeight:
-    """Codes are chosen against the scales as they will be stored. A group that is not finite stays so."""
+    """Zeros are whole, so a weight of 0 stays 0. A group that is not finite stays so."""
     groups, top = weight.float().unflatten(-1, (-1, form.group)), 2**form.bits - 1
     low, high = torch.aminmax(groups, dim=-1, keepdim=True)
-    zeros: Tensor | float = (top + 1) / 2
     if form.zeros:
         low, high = low.clamp(max=0), high.clamp(min=0)
-        scales = _storable((high - low) / top, form)
-        zeros = (-low / scales).round().clamp(0, top)
+        scales = ((high - low) / top).clamp(min=LEAST_SCALE)
+        zeros = (-low / scales).round()
+        steps = (groups / scales).round_().clamp_(-zeros, top - zeros)
+        # With the codes settled, least squares gives a better scale than the range did.
+        scales = (steps * groups).sum(-1, keepdim=True) / steps.square().sum(-1, keepdim=True).clamp(min=1)
+        codes, stored_zeros = steps.add_(zeros), zeros[..., 0].mT
     else:
-        scales = _storable(torch.maximum(high, -low) / (top // 2), form)
-    codes = (groups / scales).round_().add_(zeros).clamp_(0, top).to(torch.uint8).flatten(-2)
-    by_group = zeros[..., 0].mT if isinstance(zeros, Tensor) else None
-    return QuantWeight.pack(codes, scales[..., 0].mT.to(form.scale_dtype), by_group, bits=form.bits)
-
-
-def _storable(scales: Tensor, form: Form) -> Tensor:
-    return scales.clamp(min=2**-24).to(form.scale_dtype).float()
+        scales = (torch.maximum(high, -low) / (top // 2)).clamp(min=LEAST_SCALE).to(form.scale_dtype)
+        codes, stored_zeros = (groups / scales).round_().add_((top + 1) // 2).clamp_(0, top), None
+    scales = scales[..., 0].mT.to(form.scale_dtype)
+    return QuantWeight.pack(codes.to(torch.uint8).flatten(-2), scales, stored_zeros, bits=form.bits)

@@ -33,6 +33,7 @@ from qwlab.ops.weights import (
     BlockWeights,
     DeltaWeights,
     DenseWeights,
+    DraftWeights,
     ExpertWeights,
     ModelWeights,
     Norm,
@@ -139,7 +140,14 @@ class _Builder:
         else:
             head = Projection((embedding if self.ranks == 1 else embedding[rows.start : rows.stop],))
         blocks = tuple(self.block(f"layers.{index}", block) for index, block in enumerate(self.spec.blocks))
-        return ModelWeights(embedding, blocks, self.norm("norm"), head)
+        draft = self.draft_head() if self.spec.draft_vocab_size else None
+        return ModelWeights(embedding, blocks, self.norm("norm"), head, draft)
+
+    def draft_head(self) -> DraftWeights:
+        cut = Cut(self.inventory.linears["mtp.fc"], range(self.spec.hidden_size), range(2 * self.spec.hidden_size))
+        norms = self.norm("mtp.pre_fc_norm_embedding"), self.norm("mtp.pre_fc_norm_hidden")
+        join, block = load_projection(self.reader, [cut], self.dtype), self.block("mtp.layers.0", self.spec.draft_block)
+        return DraftWeights(*norms, join, block, self.norm("mtp.norm"))
 
     def block(self, name: str, block: BlockSpec) -> BlockWeights:
         before_mixer, before_ffn = self.norm(f"{name}.input_layernorm"), self.norm(f"{name}.post_attention_layernorm")

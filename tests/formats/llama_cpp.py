@@ -7,10 +7,11 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import gguf
 import numpy as np
 import pytest
 from safetensors.torch import load_file
+
+gguf = pytest.importorskip("gguf")
 
 FIXTURES = Path(__file__).resolve().parents[1] / "fixtures" / "llama_cpp"
 EXACT = ["-t", "1", "-ctk", "f32", "-ctv", "f32", "-fa", "off", "--no-escape"]

@@ -1,6 +1,5 @@
 """GGUF files that llama.cpp wrote, against the ids and logits that llama.cpp gave for them."""
 
-import gguf
 import numpy as np
 import pytest
 import torch
@@ -16,7 +15,7 @@ from qwlab.ops.weights import named_tensors
 from tests.test_loader import assert_same, reassemble
 
 from . import llama_cpp
-from .llama_cpp import FIXTURES
+from .llama_cpp import FIXTURES, gguf
 from .record import MODELS, PROMPT, TEXTS, make_source
 from .test_quantize import load
 

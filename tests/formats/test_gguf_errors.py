@@ -4,7 +4,6 @@ import pickle
 import shutil
 import sys
 
-import gguf
 import numpy as np
 import pytest
 
@@ -13,7 +12,7 @@ from qwlab.errors import CheckpointError
 from qwlab.loader.metadata import read_metadata
 
 from . import llama_cpp
-from .llama_cpp import FIXTURES
+from .llama_cpp import FIXTURES, gguf
 
 SOUND = FIXTURES / "qwen2.gguf"
 TYPES = gguf.GGMLQuantizationType

@@ -37,7 +37,7 @@ def test_every_matrix_is_rounded_and_stays_close(tmp_path, family, ranks, quanti
         if wanted.ndim == 1 or name.endswith(("embed_tokens.weight", "conv1d.weight")):
             assert error(ours[name], wanted) < 1e-6, name
             continue
-        sensitive = name.endswith(("lm_head.weight", "gate.weight", "in_proj_a.weight", "in_proj_b.weight"))
+        sensitive = name.removesuffix(".weight").endswith(("lm_head", "gate", "in_proj_a", "in_proj_b", ".v_proj"))
         assert 0.003 < error(ours[name], wanted) < ERRORS["int8" if sensitive else quantize], name
 
 
