@@ -21,7 +21,7 @@ lint: $(READY)
 
 # Runs the notebooks and saves their outputs in place.
 notebooks: $(READY)
-	$(BIN)/jupyter nbconvert --execute --inplace --ExecutePreprocessor.coalesce_streams=True \
+	TQDM_DISABLE=1 $(BIN)/jupyter nbconvert --execute --inplace --CoalesceStreamsPreprocessor.enabled=True \
 		--ExecutePreprocessor.record_timing=False --ExecutePreprocessor.store_widget_state=False notebooks/*.ipynb
 
 setup: $(READY)

@@ -1,6 +1,7 @@
 import io
 import json
 import os
+import re
 import select
 import signal
 import subprocess
@@ -65,6 +66,11 @@ def test_every_command_has_a_flag_for_every_setting(command, capsys):
         main([command, "--help"])
     words = capsys.readouterr().out.split()
     assert {"--model", *("--" + setting.name.replace("_", "-") for setting in SETTINGS)} <= set(words)
+
+
+def test_the_example_file_has_every_setting(request):
+    words = re.findall(r"\w+", (request.config.rootpath / ".env.example").read_text("utf-8"))
+    assert {setting.name.upper() for setting in SETTINGS} <= set(words)
 
 
 def test_a_flag_beats_the_environment_and_the_file(monkeypatch, tmp_path):
@@ -171,6 +177,7 @@ def test_check_exits_with_its_verdict(qwlab):
         (["complete", "a" * 40, "--max-sequence-length", "32"], "Raise MAX_SEQUENCE_LENGTH"),
         (["chat", " "], "message is empty"),
         (["check", "--tokens", "3"], "16 or more"),
+        (["check", "--tensor-parallel-size", "2"], "one device"),
         (["bench", "--output", "."], "is a folder"),
         (["plan", "--env-file", "absent"], "absent"),
     ],

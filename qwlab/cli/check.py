@@ -5,6 +5,7 @@ from argparse import ArgumentParser, Namespace
 from qwlab.cli.terminal import note, say
 from qwlab.config import Config
 from qwlab.engine.engine import InferenceEngine
+from qwlab.errors import ConfigError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -13,9 +14,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(config: Config, args: Namespace) -> int:
+    if (config.tensor_parallel_size or 1) > 1:
+        raise ConfigError("The check looks inside each layer, so it runs on one device. Add --tensor-parallel-size 1.")
+
     from qwlab.lab.check import run_check
 
-    with InferenceEngine(config) as engine:
+    with InferenceEngine(config.replace(tensor_parallel_size=1)) as engine:
         result = run_check(engine, tokens=args.tokens, progress=lambda stage: note(f"{stage}...", dim=True))
     if args.layers:
         say(f"{result.layers!r}\n")

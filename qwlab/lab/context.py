@@ -76,7 +76,8 @@ def profile_context(
 ) -> ContextProfile:
     """Time a random prompt of each length. `progress(stage, tokens read, length)` is called after each step.
 
-    Ops can be timed only with one rank, and by default then are. An interrupt carries what was finished as its `profile`.
+    Ops can be timed only with one rank, and by default then are.
+    An interrupt carries what was finished as its `profile`.
     """
     lengths = check_lengths(engine, lengths)
     conditions, tell = Conditions.of(engine), progress or (lambda *_: None)

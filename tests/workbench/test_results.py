@@ -18,7 +18,7 @@ from qwlab.lab.record import record
 from qwlab.lab.stored import Conditions
 from qwlab.lab.studies import compare_batches, find_fact
 from qwlab.lab.tiny import reference_model
-from qwlab.lab.twins import SideBySide, swap_each
+from qwlab.lab.twins import SideBySide, swap_each, write_small_model
 from qwlab.lab.watermarks import Footprint, Recording, crowd
 from qwlab.ops import TORCH
 from tests.workbench.conftest import HOSTILE, HOSTILE_ID
@@ -133,6 +133,15 @@ def test_swapping_ops_singles_out_a_wrong_one(engine, monkeypatch):
     monkeypatch.setattr(engine._ready().loop.worker, "ops", scaled(TORCH, "attend", 1.1))
     assert [swap["op"] for swap in swap_each(engine).swaps if swap["difference"] > 0] == ["attend", "all"]
     assert "-&gt; Tensor" in SideBySide(TORCH.attend)._repr_html_()
+
+
+@pytest.mark.kernels
+def test_each_kernel_can_stand_in_for_its_twin_alone(tmp_path):
+    pytest.importorskip("triton")
+    config = Config(env_file=False, model_path=write_small_model(tmp_path), kernels="triton", max_num_seqs=2)
+    with InferenceEngine(config) as engine:
+        twins = swap_each(engine, tokens=5)
+    assert twins.to_frame().difference.max() < (0.25 if torch.cuda.is_available() else 1e-4), twins
 
 
 def test_replies_become_frames(engine):

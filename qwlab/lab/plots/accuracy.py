@@ -7,7 +7,7 @@ from qwlab.engine.engine import InferenceEngine
 from qwlab.engine.replies import Completion
 from qwlab.lab.check import Check
 from qwlab.lab.frames import tokens_frame
-from qwlab.lab.plots.canvas import BLUE, ORANGE, SERIES, frame, legend, whole_ticks
+from qwlab.lab.plots.canvas import BLUE, ORANGE, frame, legend, series, whole_ticks
 from qwlab.lab.stored import Conditions
 from qwlab.lab.studies import BatchStudy, Recall
 from qwlab.lab.twins import Twins
@@ -33,7 +33,7 @@ def plot_recall(recall: Recall, ax: Axes | None = None) -> Axes:
     """The right answer's log-probability by where the fact was planted, for each length."""
     ax = frame(ax, recall.conditions, "Finding a planted fact", "depth of the fact in the text", "")
     for index, (length, rows) in enumerate(recall.to_frame().groupby("length")):
-        ax.plot(rows.depth, rows.logprob, "o-", color=SERIES[index % len(SERIES)], label=f"{length:,} tokens")
+        ax.plot(rows.depth, rows.logprob, label=f"{length:,} tokens", **series(index))
     ax.axhline(recall.control, color="black", linestyle="--", linewidth=1, label="with no fact")
     ax.set(ylabel="log-probability of the answer", ylim=(None, -0.04 * ax.get_ylim()[0]))
     ax.xaxis.set_major_formatter("{x:.0%}")
@@ -45,25 +45,28 @@ def plot_drift(study: BatchStudy, ax: Axes | None = None) -> Axes:
     ax = frame(ax, study.conditions, "Does company change the answer?", "token of the reply", "", height=4)
     for index, run in enumerate(study.runs[1:]):
         differences = [row["difference"] for row in study.drift if row["run"] == run["run"]]
-        colour, changed = SERIES[index % len(SERIES)], run["first_changed"]
+        style, changed = series(index), run["first_changed"]
         label = f"{run['run']}: {'same tokens' if changed is None else f'differs from {changed}'}"
-        ax.plot(differences, ".-", color=colour, linewidth=1, label=label, clip_on=False)
+        ax.plot(differences, label=label, markevery=len(differences) // 40 + 1, **style)
         if changed is not None:
-            ax.plot(changed, differences[-1] if differences else 0, "X", color=colour, markersize=10, clip_on=False)
+            ax.plot(changed, differences[-1] if differences else 0, "X", color=style["color"], ms=11, clip_on=False)
     ax.set(ylabel="difference in log-probability", ylim=(0, None))
     ax.xaxis.set_major_locator(whole_ticks())
     ax.yaxis.set_major_formatter("{x:g}")
-    return legend(ax, 3)
+    return legend(ax, 2)
 
 
 def plot_check(engine: InferenceEngine, check: Check, ax: Axes | None = None) -> Axes:
     """Each layer's error against plain torch, from `run_check`."""
     layers = check.layers.to_frame()
     ax = frame(ax, Conditions.of(engine), "Error of each layer against plain torch", "block", "relative error")
-    for phase, colour, marker in zip(layers.columns[2:], SERIES, "osD", strict=False):
-        ax.plot(layers.index / 2, layers[phase], marker, color=colour, markersize=4, label=phase, clip_on=False)
+    for index, phase in enumerate(layers.columns[2:]):
+        ax.plot(layers.index / 2, layers[phase], linestyle="", label=phase, **series(index))
+    ax.margins(0.08, 0.15)
     ax.set_ylim(0, None)
     ax.xaxis.set_major_locator(whole_ticks())
+    if len(layers) <= 8:
+        ax.set_xticks(layers.index / 2, [f"{index // 2}: {kind}" for index, kind in enumerate(layers.kind)])
     ax.yaxis.set_major_formatter("{x:g}")
     return legend(ax)
 

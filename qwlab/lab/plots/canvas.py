@@ -1,5 +1,7 @@
 """What all figures and widgets share: colours, names, number formats, and a frame that says where the data is from."""
 
+from typing import Any
+
 import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
@@ -9,7 +11,7 @@ from qwlab.report import GIB
 # Okabe and Ito's palette, which survives colour blindness and shows on light and dark pages.
 BLUE, SKY, GREEN, AMBER, ORANGE, PINK = "#0072b2", "#56b4e9", "#009e73", "#e69f00", "#d55e00", "#cc79a7"
 GREY, PALE = "#777777", "#b9d7ea"
-SERIES = (BLUE, AMBER, GREEN, PINK, SKY, ORANGE, GREY)
+_SERIES = ((BLUE, "o"), (AMBER, "s"), (GREEN, "^"), (PINK, "D"), (SKY, "v"), (ORANGE, "p"), (GREY, "h"))
 LAYERS = {"experts": GREEN, "dense": PINK, "delta": AMBER, "attention": BLUE}  # in the order of stacking
 _PARTS = {
     "weights": ("weights", GREEN),
@@ -38,6 +40,12 @@ def frame(ax: Axes | None, source: object, title: str, x: str, y: str, *, height
     ax.grid(axis="y", color="#e5e5e5")
     ax.spines[["top", "right"]].set_visible(False)
     return ax
+
+
+def series(index: int) -> dict[str, Any]:
+    """A style with hollow markers, so that lines which coincide all show."""
+    colour, marker = _SERIES[index % len(_SERIES)]
+    return {"color": colour, "marker": marker, "fillstyle": "none", "linewidth": 1, "clip_on": False}
 
 
 def legend(ax: Axes, columns: int = 4) -> Axes:

@@ -34,17 +34,16 @@ def plot_chunks(profile: ContextProfile, ax: Axes | None = None) -> Axes:
     ax.set_ylabel("ms per 1,000 tokens")
     edges, below = np.append(0, layers.index), np.zeros(len(layers))
     for kind in (kind for kind in LAYERS if kind in layers):
-        ax.stairs(below + layers[kind], edges, baseline=below, fill=True, color=LAYERS[kind], label=f"{kind} layers")
+        ax.stairs(below + layers[kind], edges, baseline=below, fill=True, color=LAYERS[kind], label=kind)
         below = below + layers[kind].to_numpy()
     chunks = pandas.DataFrame(profile.chunks).query("length == length.max()")
     whole = 1000 * chunks.ms / chunks.tokens
-    ax.plot(
-        chunks.context - chunks.tokens / 2, whole, "o", color="black", markersize=3, label="whole step, untimed run"
-    )
+    ax.plot(chunks.context - chunks.tokens / 2, whole, "o", color="black", markersize=3, label="an ordinary step")
     ax.stairs(layers.limit, edges, baseline=None, color="black", linestyle="--", label="hardware's limit")
     ax.set(xlim=(0, edges[-1]), ylim=(0, None))
     ax.xaxis.set_major_formatter(number)
-    return legend(ax, 3)
+    ax.yaxis.set_major_formatter(number)
+    return legend(ax, 5)
 
 
 def plot_ops(profile: ContextProfile, ax: Axes | None = None) -> Axes:

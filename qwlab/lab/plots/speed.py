@@ -65,8 +65,8 @@ def plot_gaps(study: BatchStudy, ax: Axes | None = None) -> Axes:
     ax.plot(rows.tokens_per_s, rows.p99_gap_ms, "s--", color=ORANGE, markersize=4, label="99th percentile")
     for row in rows.itertuples():
         at = row.tokens_per_s, row.median_gap_ms
-        ax.annotate(row.run, at, (0, -8), textcoords="offset points", ha="center", va="top", fontsize="small")
-    ax.set(xlim=(0, rows.tokens_per_s.max() * 1.1), ylim=(0, rows.p99_gap_ms.max() * 1.1))
+        ax.annotate(row.run, at, (5, -5), textcoords="offset points", va="top", fontsize="small")
+    ax.set(xlim=(0, rows.tokens_per_s.max() * 1.15), ylim=(0, rows.p99_gap_ms.max() * 1.1))
     ax.xaxis.set_major_formatter(number)
     return legend(ax)
 
@@ -77,7 +77,7 @@ def plot_replies(
     """Where each reply's time went. A mapping gives them names."""
     rows = replies_frame(replies).iloc[::-1]
     first = rows.first_token_s.fillna(rows.total_s)
-    ax = frame(ax, Conditions.of(engine), "Time of each reply", "seconds", "", height=2 + 0.28 * min(len(rows), 30))
+    ax = frame(ax, Conditions.of(engine), "Time of each reply", "seconds", "", height=2.4 + 0.17 * min(len(rows), 30))
     ax.grid(False)
     for label, colour, start, end in (
         ("queued", GREY, 0, rows.queued_s),
@@ -85,12 +85,14 @@ def plot_replies(
         ("decoding", BLUE, first, rows.total_s),
     ):
         bars = ax.barh(range(len(rows)), end - start, 0.6, start, color=colour, label=label)
-    if len(rows) <= 30:
+    if not isinstance(replies, Mapping):
+        ax.set_ylabel("reply")
+    if len(rows) <= 30 and rows.cached_tokens.any():
         notes = [f"{row.cached_tokens:,} of {row.prompt_tokens:,} cached" for row in rows.itertuples()]
         ax.bar_label(bars, notes, padding=4, fontsize="small")
     every = -(-len(rows) // 30)
     ax.set_yticks(range(0, len(rows), every), [f"{name!s:.40}" for name in rows.index[::every]], parse_math=False)
-    ax.set(xlim=(0, rows.total_s.max() * 1.3 or 1), ylim=(-0.6, len(rows) - 0.4))
+    ax.set(xlim=(0, rows.total_s.max() * (1.35 if len(ax.texts) > 1 else 1.02) or 1), ylim=(-0.6, len(rows) - 0.4))
     return legend(ax)
 
 

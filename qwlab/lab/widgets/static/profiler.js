@@ -33,7 +33,7 @@ function byLayer({ edges, layers, limit }, width) {
   const plot = chart(width, { xs: [0, edges.at(-1)], top: Math.max(...stacked.at(-1), ...limit) * 1.1, ...AXES });
   for (let n = layers.length - 1; n >= 0; n--) plot.steps(edges, stacked[n], { fill: layers[n][1] });
   plot.steps(edges, limit, { class: "limit dashed" }, false);
-  const entries = layers.map(([kind, colour]) => [swatch("", colour), `${kind} layers`]);
+  const entries = layers.map(([kind, colour]) => [swatch("", colour), kind]);
   return [el("h5", {}, "By chunk and kind of layer"), plot.node, legend(...entries, [swatch("floor dashed"), "hardware's limit"])];
 }
 
