@@ -21,8 +21,9 @@ lint: $(READY)
 
 # Runs the notebooks and saves their outputs in place.
 notebooks: $(READY)
-	TQDM_DISABLE=1 $(BIN)/jupyter nbconvert --execute --inplace --CoalesceStreamsPreprocessor.enabled=True \
-		--ExecutePreprocessor.record_timing=False --ExecutePreprocessor.store_widget_state=False notebooks/*.ipynb
+	TQDM_DISABLE=1 $(BIN)/jupyter nbconvert --execute --inplace notebooks/*.ipynb \
+		--ExecutePreprocessor.record_timing=False --ExecutePreprocessor.store_widget_state=False
+	$(BIN)/jupyter nbconvert --coalesce-streams --inplace notebooks/*.ipynb
 
 setup: $(READY)
 
