@@ -47,6 +47,7 @@ class Config:
     prefix_cache: bool
     max_snapshots: int | None
     speculation: str
+    draft_vocab_size: int
     quantize: str | None
     max_adapters: int
     _sources: dict[str, str]

@@ -10,7 +10,7 @@ from typing import Any
 from qwlab.config import Config
 from qwlab.report import GIB, Report
 from qwlab.spec import ModelSpec
-from qwlab.step import CHUNK, MAX_PROMPT_ROWS, MAX_ROW_SNAPSHOTS
+from qwlab.step import CHUNK, MAX_PROMPT_ROWS, MAX_ROW_SNAPSHOTS, ROUND
 
 # What CUDA holds outside torch's allocator, measured on an H100: the bare context, and then with cuBLAS, the
 # kernels' code and the graphs.
@@ -19,6 +19,7 @@ RUNTIME_BYTES = 900 * 2**20
 NCCL_BYTES = GIB  # an allowance for its code and buffers, which has not been measured on two cards
 GRAPH_TOKENS = 1024  # the longest prompt piece that is replayed as a graph
 SCORE_SLICE = 128  # tokens whose logits exist at once while scoring
+DRAFTING_ROWS = 8  # a larger batch does not speculate: its steps are no longer waiting on the weights alone
 CPU_POOL_BYTES = 4 * GIB
 TYPICAL_TOKENS = 2048  # with no limit set, each seat that was asked for is given room for this many
 
@@ -38,6 +39,11 @@ class MemoryPlan(Report):
     longest_possible: int  # with the whole pool given to one sequence
     problem: str | None = None
     ranks: int = 1  # each has this plan
+    speculation: str = "off"  # or mtp or ngram
+
+    @property
+    def drafting_rows(self) -> int:
+        return 0 if self.speculation == "off" else min(DRAFTING_ROWS, self.seats, self.step_tokens // ROUND)
 
     @property
     def fits(self) -> bool:
@@ -60,7 +66,8 @@ class MemoryPlan(Report):
         return (
             f"Fits: {self.total_bytes / GIB:.2f} GiB{budget}.\nSequences of up to {self.max_sequence_length:,} tokens "
             f"({self.longest_possible:,} would fit), {self.seats} at a time.\n"
-            f"{self.pages * self.page_size:,} tokens in the pool{snapshots}, {self.step_tokens:,} tokens a step."
+            f"{self.pages * self.page_size:,} tokens in the pool{snapshots}, {self.step_tokens:,} tokens a step. "
+            f"Speculation: {self.speculation}."
         )
 
 
@@ -113,16 +120,20 @@ def plan_memory(
     budget = min(limits) - int(config.safety_margin_gb * GIB) if on_gpu and limits else None
     # Smaller steps are slower but need less workspace, which a tight budget can spend on length.
     choices = [config.max_num_batched_tokens] if config.max_num_batched_tokens else [8192, 2048] if on_gpu else [512]
-    plans = []
+    plans, speculation = [], "off" if config.speculation == "auto" else config.speculation
     for tokens in choices:
         fixed = {"weights": weight_bytes}
         workspace = activation_bytes(spec, tokens, MAX_PROMPT_ROWS, itemsize)
         scoring = (2 * SCORE_SLICE * spec.vocab_size * 4 + tokens * spec.hidden_size * itemsize) * 5 // 4
         fixed["workspace"] = max(workspace, scoring) + unforeseen_bytes
+        if speculation != "off":
+            journal = spec.count("delta") * sum(spec.delta.journal_parts) if spec.delta else 0
+            fixed["speculation"] = DRAFTING_ROWS * ROUND * (journal + spec.vocab_size) * 4
         if on_gpu:
             fixed["graphs"] = 64 * 2**20 + 2 * activation_bytes(spec, min(tokens, GRAPH_TOKENS), 1, itemsize)
             fixed["CUDA runtime"] = RUNTIME_BYTES + NCCL_BYTES * (ranks > 1 and config.collectives != "gloo")
-        plans.append(_divide(spec, config, budget, fixed, tokens, itemsize, on_gpu, ranks))
+        plan = _divide(spec, config, budget, fixed, tokens, itemsize, on_gpu, ranks)
+        plans.append(replace(plan, speculation=speculation))
     return max(plans, key=lambda plan: (plan.fits, plan.max_sequence_length if plan.fits else plan.longest_possible))
 
 
@@ -200,6 +211,8 @@ def _problem(plan: MemoryPlan, spec: ModelSpec, config: Config, ceiling: int) ->
     for name in ("max_num_seqs", "max_snapshots", "max_num_batched_tokens"):
         if getattr(config, name):
             remedies.append(f"lower {name.upper()}")
+    if "speculation" in plan.parts:
+        remedies.append("set SPECULATION=off")
     limit = (config.max_gpu_memory_gb or 2**30) - config.safety_margin_gb
     by_setting = plan.budget_bytes is not None and plan.budget_bytes >= limit * GIB - 2
     remedies += ["raise MAX_GPU_MEMORY_GB" if by_setting else "free memory on the card", "lower SAFETY_MARGIN_GB"]

@@ -155,6 +155,7 @@ SETTINGS = (
         "speculative decoding: auto, off, mtp or ngram",
         "auto",
     ),
+    Setting("draft_vocab_size", _count(1), "the MTP head drafts only ids below this", 32_768),
     Setting(
         "quantize",
         _choice("none", "int4", "int8", aliases=dict.fromkeys((*_OFF, "none"))),

@@ -47,6 +47,12 @@ class DeltaSpec:
         """Width of q, k and v together, which pass through the convolution."""
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
+    @property
+    def journal_parts(self) -> list[int]:
+        """What is noted of a token that may be rejected: keys, written values, the convolution's input, decays."""
+        heads = self.value_heads
+        return [heads * self.key_dim, heads * self.value_dim, self.channels, heads, -heads % 16]
+
 
 @dataclass(frozen=True)
 class ExpertSpec:
@@ -79,10 +85,16 @@ class ModelSpec:
     post_norms: bool = False  # each branch's output is normed before the residual add
     tied_head: bool = False
     dtype: str = "bfloat16"  # of the checkpoint's plain weights
+    draft_vocab_size: int = 0  # the ids that the MTP head may draft; 0 if that head is not in use
+
+    @property
+    def draft_block(self) -> BlockSpec:
+        return BlockSpec("attention", self.blocks[-1].ffn)
 
     def count(self, kind: str) -> int:
-        """How many blocks have this kind of mixer or feed-forward."""
-        return sum(kind in (block.mixer, block.ffn) for block in self.blocks)
+        """How many blocks have this kind of mixer or feed-forward, with the draft head's if it is in use."""
+        blocks = (*self.blocks, self.draft_block) if self.draft_vocab_size else self.blocks
+        return sum(kind in (block.mixer, block.ffn) for block in blocks)
 
     def cannot_split(self, ranks: int) -> str | None:
         """Why not, if so. Key-value heads are dealt out with their queries, unevenly if need be, or evenly copied."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 CHUNK = 64  # tokens of a long row that the delta scan and attention take at once
 MAX_PROMPT_ROWS = 64  # in one step; each row ends a chunk early, and the workspace is planned for this many
 MAX_ROW_SNAPSHOTS = 4  # as does each snapshot
+ROUND = 4  # tokens of a row in a speculative step: its last one and three drafts
 MAX_STOP_IDS = 32
 MAX_TOP_LOGPROBS = 64
 
@@ -39,6 +40,7 @@ class Seating:
     prompt: list[int]  # these two are the history that penalties count; empty when there are none
     generated: list[int]
     masked: bool = False  # its rows may carry `allowed`
+    adapter: int = 0  # its slot, from 1
 
 
 @dataclass(slots=True)
@@ -57,10 +59,12 @@ class Row:
     top_logprobs: int = 0
     # A little-endian bit for each id that may be chosen, in force until the next one. Empty allows every id.
     allowed: bytes | None = None
+    # Guesses at what follows the seat's last output; the draft head replaces them. A step's rows all have them or none.
+    drafts: list[int] | None = None
 
     @property
     def n(self) -> int:
-        return 1 if self.tokens is None else len(self.tokens)
+        return len(self.tokens) if self.tokens else ROUND if self.drafts else 1
 
 
 @dataclass(slots=True)
@@ -70,6 +74,7 @@ class Step:
     rows: list[Row]
     page_copies: list[tuple[int, int]] = field(default_factory=list)
     slot_copies: list[tuple[int, int]] = field(default_factory=list)
+    adapted: bool = False  # some row's seat has an adapter
 
 
 @dataclass(slots=True)

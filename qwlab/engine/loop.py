@@ -114,19 +114,24 @@ class Loop:
             raise
         scheduler, now = self.scheduler, time.perf_counter()
         cache, running, waiting = scheduler.cache, len(scheduler.running), len(scheduler.waiting)
-        occupancy, read, generated, context = cache.occupancy, 0, 0, 0
+        occupancy, read, generated, context, drafted = cache.occupancy, 0, 0, 0, 0
         for (run, stay), row, outcome in zip(flight.runs, flight.rows, result.rows, strict=True):
             if run.stay == stay:
                 if row.tokens:
                     read += len(row.tokens)
                 generated += len(outcome.tokens)
-                if (end := row.start + row.n) > context:
+                if row.drafts:
+                    drafted += len(row.drafts)
+                    run.scheduled -= row.n - len(outcome.tokens)
+                run.drafter.note(len(outcome.tokens) - 1 if row.drafts else None)
+                ran = len(row.tokens) if row.tokens else len(outcome.tokens) + outcome.failed
+                if (end := run.sequence.cache.length + ran) > context:
                     context = end
                 self._apply(run, row, end, outcome, now)
         held = 1 - len(cache.pool.free) / cache.pool.size
         self.trace.add(
             StepRecord(now - self.trace.started, result.device_ms, len(flight.rows), read, generated, context,
-                       result.graphed, occupancy, held, len(cache.snapshots), running, waiting)
+                       result.graphed, occupancy, held, len(cache.snapshots), running, waiting, drafted)
         )  # fmt: skip
 
     def _apply(self, run: Run, row: Row, end: int, outcome: RowResult, now: float) -> None:
@@ -138,14 +143,17 @@ class Loop:
             )
             cache.distrust(sequence.cache)
             return self.finish(run, "abort", keep=False)
-        cache.advance(sequence.cache, sequence.cache.length + row.n)
+        if row.tokens:
+            cache.advance(sequence.cache, end)
         if outcome.target_logprobs:
             run.prompt_logprobs[row.start :] = outcome.target_logprobs
             run.prompt_top_logprobs[row.start :] = outcome.target_top_logprobs or ()
-        if run.options.logprobs is not None:
-            run.logprobs += outcome.logprobs
-            run.top_logprobs += outcome.top_logprobs or [{} for _ in outcome.tokens]
-        for token in outcome.tokens:
+        for index, token in enumerate(outcome.tokens):
+            if not row.tokens:
+                cache.advance(sequence.cache, len(sequence.tokens))
+            if run.options.logprobs is not None:
+                run.logprobs.append(outcome.logprobs[index])
+                run.top_logprobs.append(outcome.top_logprobs[index] if outcome.top_logprobs else {})
             sequence.tokens.append(token)
             run.first_token_at = run.first_token_at or now
             if token in run.options.sampling.stop_ids:

@@ -26,16 +26,15 @@ def find_model(config: Config, *, weights: bool) -> tuple[str, Path]:
 def refuse_unsupported(config: Config) -> None:
     if not isinstance(config, Config):
         raise ConfigError(f"Expected a Config, not {type(config).__name__}: try Config(model_path=...).")
-    if config.speculation not in ("auto", "off"):
-        raise ConfigError("This release has no speculative decoding. Set SPECULATION=off.")
 
 
 def plan(config: Config | None = None) -> MemoryPlan:
     """How memory would divide on a GPU or, with DEVICE=cpu, on a CPU. Reads the model's config.json and no device."""
     from qwlab.loader.metadata import read_metadata
-    from qwlab.worker.placement import plan_ahead, settled_ranks
+    from qwlab.worker.placement import plan_ahead, settle_speculation, settled_ranks
 
     config = Config() if config is None else config
     refuse_unsupported(config)
     metadata = read_metadata(find_model(config, weights=False)[1], config.quantize)
-    return plan_ahead(config, metadata, settled_ranks(config, metadata) or 1)
+    ranks = settled_ranks(config, metadata) or 1
+    return plan_ahead(*settle_speculation(config, metadata, ranks), ranks)

@@ -18,6 +18,7 @@ class Status(Report):
     kernels: str | None = None
     graphs: int = 0
     prefix_cache: bool = False
+    speculation: str = "off"
     max_sequence_length: int = 0
     max_num_seqs: int = 0
     max_num_batched_tokens: int = 0
@@ -104,6 +105,7 @@ def describe_engine(name: str, requests: Requests, sequences: int) -> Status:
         kernels=worker.ops.name,
         graphs=len(worker.graphs or ()),
         prefix_cache=scheduler.cache.reuse,
+        speculation=plan.speculation,
         max_sequence_length=plan.max_sequence_length,
         max_num_seqs=plan.seats,
         max_num_batched_tokens=plan.step_tokens,

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from qwlab.cache.manager import CacheManager
 from qwlab.cache.prefix import snapshot_lengths
 from qwlab.config import Config
+from qwlab.engine.drafts import BREAK_EVEN
 from qwlab.engine.guide import Guide
 from qwlab.engine.sequence import Run
 from qwlab.memory import MemoryPlan
-from qwlab.step import MAX_PROMPT_ROWS, MAX_ROW_SNAPSHOTS, Row, Seating, Step
+from qwlab.step import MAX_PROMPT_ROWS, MAX_ROW_SNAPSHOTS, ROUND, Row, Seating, Step
 
 
 class Scheduler:
@@ -25,7 +26,8 @@ class Scheduler:
         self._step_tokens, self._high, self._low = plan.step_tokens, config.high_watermark, config.low_watermark
         self._seats = list(range(plan.seats - 1, -1, -1))
         self._refused: Run | None = None  # found no room; not worth asking again until somebody leaves
-        self._note = note
+        self._note, self._drafting_rows, self._ngrams = note, plan.drafting_rows, plan.speculation == "ngram"
+        self.break_even = BREAK_EVEN  # 0 never backs off
 
     def schedule(self) -> tuple[Step, list[Run]]:
         """The next step, which may have no rows, and the run behind each row."""
@@ -44,6 +46,8 @@ class Scheduler:
         self.step_size = self._step_tokens - room
         if not rows:
             return Step([]), []
+        if len(rows) <= self._drafting_rows:
+            self._add_drafts(rows)
         if self.private:
             for run in rows:
                 run.sequence.cache.private = True
@@ -122,8 +126,8 @@ class Scheduler:
         sequence = run.sequence
         row = Row(run.seat, run.scheduled, tokens, top_logprobs=run.options.logprobs or 0)
         run.scheduled += len(tokens) if tokens else 1
-        if run.pages_sent < len(pages := sequence.cache.pages):
-            row.first_page, row.pages, run.pages_sent = run.pages_sent, pages[run.pages_sent :], len(pages)
+        if run.pages_sent < len(sequence.cache.pages):
+            self._send_pages(run, row)
         if run.guide and run.scheduled >= run.prompt_end:
             self.guides.append(run.guide)
             if run.guide.mask is not run.mask_sent:
@@ -139,6 +143,30 @@ class Scheduler:
             slot, masked = sequence.cache.slot or 0, run.guide is not None
             row.seating = Seating(sampling, run.limit, slot, history[:cut], history[cut:], masked)
         return row
+
+    def _send_pages(self, run: Run, row: Row) -> None:
+        pages, first = run.sequence.cache.pages, row.first_page if row.pages else run.pages_sent
+        row.first_page, row.pages, run.pages_sent = first, pages[first:], len(pages)
+
+    def _add_drafts(self, rows: dict[Run, Row]) -> None:
+        """If every row is decoding freely, and enough of their drafts are likely to be accepted."""
+        if self.private or any(row.tokens or run.guide for run, row in rows.items()):
+            return
+        blank, drafts, gain = [0] * (ROUND - 1), {}, 0.0
+        for run, row in rows.items():
+            if found := run.drafter.propose(run.sequence.tokens, row.start) if self._ngrams else blank:
+                drafts[run], gain = found, gain + min(run.drafter.gain, run.limit - 1 - run.scheduled)
+        if not drafts or gain < self.break_even * len(rows):
+            return
+        for run, row in rows.items():
+            entry = run.sequence.cache
+            while len(entry.pages) * self.cache.page_size < min(row.start + ROUND, run.limit - 1):
+                if not self.cache.grow(entry):
+                    return  # a guess is not worth a preemption
+                self._send_pages(run, row)
+        for run, row in rows.items():
+            row.drafts, run.scheduled = drafts.get(run, blank), row.start + ROUND
+        self.step_size = ROUND * len(rows)
 
     def _add_snapshots(self, rows: dict[Run, Row]) -> None:
         """Last of all, so that no row admitted in this step reads or takes a slot that the step writes."""

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from qwlab.cache.manager import Entry
+from qwlab.engine.drafts import Drafter
 from qwlab.engine.guide import Guide
 from qwlab.engine.options import Options
 from qwlab.errors import QwlabError
@@ -42,10 +43,11 @@ class Run:
     stay: int = 0
     seated: bool = False  # the worker has been told
     prompt_end: int = 0  # tokens that the host had at admission, and so sends
-    scheduled: int = 0  # tokens run or in flight
+    scheduled: int = 0  # tokens run or in flight, as if every draft in flight were accepted
     pages_sent: int = 0
     mask_sent: bytes | None = None
     snapshot_lengths: list[int] = field(default_factory=list)
+    drafter: Drafter = field(default_factory=Drafter)
 
     logprobs: list[float] = field(default_factory=list)
     top_logprobs: list[dict[int, float]] = field(default_factory=list)

@@ -25,6 +25,7 @@ class StepRecord(NamedTuple):
     snapshots: int
     running: int
     waiting: int
+    drafts: int = 0  # if any, new_tokens less rows of them were accepted
 
 
 class Event(NamedTuple):

@@ -55,23 +55,26 @@ def _split_size(length, splits, fill, BLOCK: tl.constexpr):
 @triton.jit(do_not_specialize=["splits", "fill"])
 def _decode(q, keys, values, partial, log_sums, positions, seats, page_table, splits, fill, table_stride,
             HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, SCALE: tl.constexpr,
-            ROWS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):  # fmt: skip
-    """One program takes one split of one row's context, for all the query heads of one kv head."""
-    kv_head, token, split = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.program_id(2)
-    length = tl.load(positions + token) + 1
-    table = page_table + tl.load(seats + token) * table_stride
-    size = _split_size(length, splits, fill, BLOCK)
+            WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):  # fmt: skip
+    """One program takes one split of one row's context, for the row's tokens and the query heads of one kv head."""
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    kv_head, first, split = tl.program_id(0), tl.program_id(1).to(tl.int64) * WIDTH, tl.program_id(2)
+    member, dims = tl.arange(0, ROWS), tl.arange(0, DIM)[None, :]
+    token, live = first + member // GROUP, member < WIDTH * GROUP
+    start = tl.load(positions + first)
+    last_seen = start if WIDTH == 1 else tl.load(positions + token, live, -1)[:, None]
+    length = (start if WIDTH == 1 else tl.max(last_seen)) + 1
+    table = page_table + tl.load(seats + first) * table_stride
+    size = _split_size(start + WIDTH, splits, fill, BLOCK)
     wait(PDL)
     if split * size >= length:
         return
-    GROUP: tl.constexpr = HEADS // KV_HEADS
-    member, dims = tl.arange(0, ROWS), tl.arange(0, DIM)[None, :]
-    head, live = token * HEADS + kv_head * GROUP + member, member < GROUP
+    head = token * HEADS + kv_head * GROUP + member % GROUP
     queries = tl.load(q + head[:, None] * DIM + dims, live[:, None], 0.0)
     end = tl.minimum((split + 1) * size, length)
     out, top, total = _empty(ROWS, DIM)
     out, top, total = _sweep(queries, out, top, total, keys + kv_head * DIM, values + kv_head * DIM, table,
-                             split * size, end, end - 1, SCALE, KV_HEADS * DIM, PAGE, BLOCK, True)  # fmt: skip
+                             split * size, end, last_seen, SCALE, KV_HEADS * DIM, PAGE, BLOCK, True)  # fmt: skip
     line = head * splits + split
     tl.store(partial + line[:, None] * DIM + dims, out / total[:, None], live[:, None])
     tl.store(log_sums + line, top + tl.log2(total), live)
@@ -79,7 +82,7 @@ def _decode(q, keys, values, partial, log_sums, positions, seats, page_table, sp
 
 @triton.jit(do_not_specialize=["splits", "fill"])
 def _merge(partial, log_sums, gate, out, positions, splits, fill, GATE_STRIDE: tl.constexpr, HEADS: tl.constexpr,
-           DIM: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr, BLOCK_D: tl.constexpr,
+           DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr, BLOCK_D: tl.constexpr,
            PDL: tl.constexpr):  # fmt: skip
     """One program joins the splits of BLOCK_D outputs of one head."""
     head = tl.program_id(0).to(tl.int64)
@@ -87,7 +90,7 @@ def _merge(partial, log_sums, gate, out, positions, splits, fill, GATE_STRIDE: t
     dims = tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)
     length = tl.load(positions + token) + 1
     split = tl.arange(0, SPLITS)
-    live = split * _split_size(length, splits, fill, BLOCK) < length
+    live = split * _split_size(tl.load(positions + token // WIDTH * WIDTH) + WIDTH, splits, fill, BLOCK) < length
     line = head * splits + split
     wait(PDL)
     logs = tl.load(log_sums + line, live, -1e30)
@@ -146,17 +149,19 @@ def attend(q: Tensor, gate: Tensor | None, pages: Pages, batch: Batch) -> Tensor
         "SCALE": math.log2(math.e) / math.sqrt(dim),
     }
     if batch.singles:
-        splits, fill, tile = tiles.decode_attention(card, batch.singles * kv_heads, dim)
+        width, count = batch.width, batch.singles // batch.width
+        splits, fill, tile = tiles.decode_attention(card, count * kv_heads, dim)
         partial = q.new_empty(batch.singles, heads, splits, dim, dtype=torch.float32)
         log_sums = q.new_empty(batch.singles, heads, splits, dtype=torch.float32)
         launch(
-            _decode, (kv_heads, batch.singles, splits), q, *pages, partial, log_sums, *rows, splits, fill,
-            ROWS=max(power_of_two(heads // kv_heads), 16), **shape, **tile,
+            _decode, (kv_heads, count, splits), q, *pages, partial, log_sums, *rows, splits, fill,
+            WIDTH=width, ROWS=max(power_of_two(width * heads // kv_heads), 16), **shape, **tile,
         )  # fmt: skip
         most, block_d = (16, dim) if splits <= 16 else (tiles.MOST_SPLITS, 32)
         launch(
-            _merge, (batch.singles * heads, dim // block_d), partial, log_sums, gate, out, batch.positions, splits, fill,
-            GATE_STRIDE=gate_stride, HEADS=heads, DIM=dim, BLOCK=tile["BLOCK"], SPLITS=most, BLOCK_D=block_d,
+            _merge, (batch.singles * heads, dim // block_d), partial, log_sums, gate, out, batch.positions, splits,
+            fill, GATE_STRIDE=gate_stride, HEADS=heads, DIM=dim, WIDTH=width, BLOCK=tile["BLOCK"], SPLITS=most,
+            BLOCK_D=block_d,
         )  # fmt: skip
     if len(batch.chunks):
         kernel, tile = _prefill, tiles.prefill_attention(card, heads // kv_heads, dim)

@@ -74,7 +74,8 @@ def _keep_rings(x, rings, spans, positions, slots, STRIDE: tl.constexpr, CHANNEL
 
 @triton.jit
 def _solve(x, mixed, decay_rate, dt_bias, solved, scores, totals, chunks, STRIDE: tl.constexpr, KEY_HEADS: tl.constexpr,
-           HEADS: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, CHUNK: tl.constexpr, PDL: tl.constexpr):  # fmt: skip
+           HEADS: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, CHUNK: tl.constexpr,
+           PDL: tl.constexpr):  # fmt: skip
     """One program forms G, D * Q K^T, and the inverse times beta, for one value head of one chunk."""
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * DK + HEADS * DV
     head, index = tl.program_id(0), tl.program_id(1)

@@ -30,7 +30,7 @@ class Card(NamedTuple):
 def _describe(device: torch.device) -> Card:
     if device.type != "cuda":
         return Card(0, 2, 2**20)
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)
     return Card(card.major * 10 + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
 
 

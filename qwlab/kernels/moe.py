@@ -122,9 +122,11 @@ def _combine(results, shares, activations, shared, residual, out, tokens, WIDTH:
     tl.store(out + token * WIDTH + columns, total + y, inside)
 
 
-def _few_tokens(h: Tensor, weights: ExpertWeights, spec: ExpertSpec, residual: Tensor | None, out: Tensor) -> None:
-    tokens, size = h.shape
-    inputs = linear(h, weights.inputs, norm=weights.norm)
+def _few_tokens(
+    h: Tensor, weights: ExpertWeights, spec: ExpertSpec, residual: Tensor | None, inputs: Tensor | None
+) -> Tensor:
+    (tokens, size), out = h.shape, torch.empty_like(h)
+    inputs = linear(h, weights.inputs, norm=weights.norm, residual=inputs, out=inputs)
     hidden = h.new_empty(tokens, spec.picks, spec.width)
     common = {"STRIDE": inputs.stride(0), **sizes(spec)}
     stored = layout(weights.gate)
@@ -143,13 +145,16 @@ def _few_tokens(h: Tensor, weights: ExpertWeights, spec: ExpertSpec, residual: T
         WARPS=tile["num_warps"], **layout(h if weights.shared_down is None else weights.shared_down, "SHARED_"),
         **common, **stored, **tile,
     )  # fmt: skip
+    return out
 
 
-def _many_tokens(h: Tensor, weights: ExpertWeights, spec: ExpertSpec, residual: Tensor | None, out: Tensor) -> None:
-    tokens, size = h.shape
+def _many_tokens(
+    h: Tensor, weights: ExpertWeights, spec: ExpertSpec, residual: Tensor | None, inputs: Tensor | None
+) -> Tensor:
+    (tokens, size), out = h.shape, torch.empty_like(h)
     counts = h.new_empty(power_of_two(spec.count), dtype=torch.int32)
     x = rms_norm(h, weights.norm, clear=counts)
-    shares, routing, activations = route(linear(x, weights.inputs), spec, counts)
+    shares, routing, activations = route(linear(x, weights.inputs, residual=inputs, out=inputs), spec, counts)
     shared = weights.shared_down
     if isinstance(shared, QuantWeight):
         residual, shared = linear(activations, Projection((shared,)), residual=residual), None
@@ -162,9 +167,10 @@ def _many_tokens(h: Tensor, weights: ExpertWeights, spec: ExpertSpec, residual: 
         results, shares, activations, shared, residual, out, tokens, WIDTH=size, PICKS=spec.picks,
         SHARED=spec.shared_width, **tile,
     )  # fmt: skip
-
-
-def moe(h: Tensor, weights: ExpertWeights, spec: ExpertSpec, *, residual: Tensor | None) -> Tensor:
-    out = torch.empty_like(h)
-    (_few_tokens if len(h) <= tiles.FEW_TOKENS else _many_tokens)(h, weights, spec, residual, out)
     return out
+
+
+def moe(
+    h: Tensor, weights: ExpertWeights, spec: ExpertSpec, *, residual: Tensor | None, inputs: Tensor | None = None
+) -> Tensor:
+    return (_few_tokens if len(h) <= tiles.FEW_TOKENS else _many_tokens)(h, weights, spec, residual, inputs)

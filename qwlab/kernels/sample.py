@@ -14,7 +14,7 @@ from qwlab.ops import types
 from qwlab.ops.types import Field, Seats
 
 (POSITION, TOKEN, HALTED, SLOT, LIMIT, SEED, TOP_K, ADJUSTS, TEMPERATURE, TOP_P, MIN_P, REPETITION, PRESENCE, FREQUENCY,
- MASKED, STOP_IDS) = (tl.constexpr(int(field)) for field in Field)  # fmt: skip
+ MASKED, ADAPTER, STOP_IDS) = (tl.constexpr(int(field)) for field in Field)  # fmt: skip
 SEAT_WIDTH, GENERATED, NO_TOKEN, NOT_FINITE = map(
     tl.constexpr, (int(types.SEAT_WIDTH), types.GENERATED, types.NO_TOKEN, types.NOT_FINITE)
 )
@@ -62,10 +62,10 @@ def _noise(line, position, ids):
 
 
 @triton.jit
-def _row(logits, table, bias, seen, allowed, index, seat, VOCAB: tl.constexpr):
+def _row(logits, table, bias, seen, allowed, seat, VOCAB: tl.constexpr):
     """Where one row's logits are, and its seat's line in each table."""
     mask = allowed + seat * ((VOCAB + 7) // 8)
-    return logits + index * VOCAB, bias + seat * VOCAB, seen + seat * VOCAB, mask, table + seat * SEAT_WIDTH
+    return logits, bias + seat * VOCAB, seen + seat * VOCAB, mask, table + seat * SEAT_WIDTH
 
 
 @triton.jit
@@ -91,9 +91,9 @@ def _filters(line):
     return any_filter & (_real(line + TEMPERATURE) > 0)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["positions"])
 def _summarise(logits, positions, seat_ids, table, bias, seen, allowed, summary, winners, VOCAB: tl.constexpr,
-               TILES: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):  # fmt: skip
+               STRIDE: tl.constexpr, TILES: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):  # fmt: skip
     """One program takes BLOCK tiles of one row: each one's log-sum-exp, and its best score and that score's id.
 
     With no filter the noise is added here, so the best of the tiles' bests is the draw.
@@ -103,7 +103,7 @@ def _summarise(logits, positions, seat_ids, table, bias, seen, allowed, summary,
     position, seat = tl.load(positions + index), tl.load(seat_ids + index).to(tl.int64)
     if position < 0:
         return
-    row = _row(logits, table, bias, seen, allowed, index, seat, VOCAB)
+    row = _row(logits + index * STRIDE, table, bias, seen, allowed, seat, VOCAB)
     line = row[4]
     tile = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     ids = tile[:, None] * TILE + tl.arange(0, TILE)[None, :]
@@ -133,21 +133,21 @@ def _candidates(row, listed, first, count, VOCAB: tl.constexpr):
 @triton.jit
 def _amount(held, row, listed, count, floor, top, VOCAB: tl.constexpr, MASS: tl.constexpr):
     """How many candidates reach `floor` or, if MASS, their probability. `held` are the first ones' scores."""
-    amounts = tl.where(held >= floor, tl.exp(held - top) if MASS else 1.0, 0.0)
+    amount = tl.sum(tl.where(held >= floor, tl.exp(held - top) if MASS else 1.0, 0.0))
     for first in range(HELD, count, HELD):
         scores = _candidates(row, listed, first, count, VOCAB)[1]
-        amounts += tl.where(scores >= floor, tl.exp(scores - top) if MASS else 1.0, 0.0)
-    return tl.sum(amounts)
+        amount += tl.sum(tl.where(scores >= floor, tl.exp(scores - top) if MASS else 1.0, 0.0))
+    return amount
 
 
 @triton.jit
 def _floor(held, row, listed, count, needed, top, VOCAB: tl.constexpr, MASS: tl.constexpr):
-    """The highest floor that keeps the amount `needed`."""
-    key = tl.zeros((), tl.uint32)
-    for bit in range(32):
-        trial = key | (tl.full((), 0x80000000, tl.uint32) >> tl.cast(bit, tl.uint32))
-        enough = _amount(held, row, listed, count, _as_float(trial), top, VOCAB, MASS) >= needed
-        key = tl.where(enough, trial, key)
+    """A floor that keeps the best scores that make up the amount `needed`. A count that is met exactly ends early."""
+    key, bit = tl.zeros((), tl.uint32), tl.full((), 0x80000000, tl.uint32)
+    while bit != 0:
+        amount = _amount(held, row, listed, count, _as_float(key | bit), top, VOCAB, MASS)
+        key = tl.where(amount >= needed, key | bit, key)
+        bit = bit >> 1 if MASS else (bit >> 1) * (amount != needed).to(tl.uint32)
     return tl.where(key == 0, -float("inf"), _as_float(key))
 
 
@@ -157,11 +157,7 @@ def _draw_filtered(row, position, maxima, listed, VOCAB: tl.constexpr):
     top, top_k, top_p = tl.max(maxima), tl.load(line + TOP_K), _real(line + TOP_P)
     floor = -float("inf")
     if top_k > 0:
-        key = tl.zeros((), tl.uint32)
-        for bit in range(32):
-            trial = key | (tl.full((), 0x80000000, tl.uint32) >> tl.cast(bit, tl.uint32))
-            key = tl.where(tl.sum((maxima >= _as_float(trial)).to(tl.int32)) >= top_k, trial, key)
-        floor = tl.where(key == 0, floor, _as_float(key))
+        floor = _floor(maxima, row, listed, 0, top_k.to(tl.float32), top, VOCAB, False)
     wanted = ((maxima >= floor) & (maxima > -float("inf"))).to(tl.int32)
     count = tl.sum(wanted)
     tl.store(listed + tl.cumsum(wanted, 0) - 1, tl.arange(0, maxima.shape[0]), wanted != 0)
@@ -183,17 +179,18 @@ def _draw_filtered(row, position, maxima, listed, VOCAB: tl.constexpr):
     return token
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["positions", "out"])
 def _choose(logits, positions, seat_ids, table, bias, seen, allowed, summary, winners, out, VOCAB: tl.constexpr,
-            TILES: tl.constexpr, TILE_BLOCK: tl.constexpr, PDL: tl.constexpr):  # fmt: skip
+            STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr, TILES: tl.constexpr, TILE_BLOCK: tl.constexpr,
+            PDL: tl.constexpr):  # fmt: skip
     """One program chooses one row's token and moves its seat's cursor."""
     index = tl.program_id(0).to(tl.int64)
     wait(PDL)
     position, seat = tl.load(positions + index), tl.load(seat_ids + index).to(tl.int64)
     if position < 0:
-        tl.store(out + 2 * index, NO_TOKEN)
+        tl.store(out + OUT_STRIDE * index, NO_TOKEN)
         return
-    row = _row(logits, table, bias, seen, allowed, index, seat, VOCAB)
+    row = _row(logits + index * STRIDE, table, bias, seen, allowed, seat, VOCAB)
     logits, bias, seen, _mask, line = row
     tile = tl.arange(0, TILE_BLOCK)
     at = index * TILES + tile
@@ -202,7 +199,7 @@ def _choose(logits, positions, seat_ids, table, bias, seen, allowed, summary, wi
     top = tl.max(sums)
     normaliser = top + tl.log(tl.sum(tl.exp(sums - top)))
     if (tl.abs(normaliser) < float("inf")) == 0:
-        tl.store(out + 2 * index, NOT_FINITE)
+        tl.store(out + OUT_STRIDE * index, NOT_FINITE)
         tl.store(line + HALTED, 1)
         return
     if _filters(line):
@@ -212,8 +209,8 @@ def _choose(logits, positions, seat_ids, table, bias, seen, allowed, summary, wi
         token = tl.min(tl.where(maxima == tl.max(maxima), tl.load(winners + at, tile < TILES, VOCAB), VOCAB))
     token = tl.minimum(token, VOCAB - 1)
     stops = tl.max((tl.load(line + STOP_IDS + tl.arange(0, SEAT_WIDTH - STOP_IDS)) == token).to(tl.int32))
-    tl.store(out + 2 * index, token)
-    tl.store(out + 2 * index + 1, (tl.load(logits + token) - normaliser).to(tl.int32, bitcast=True))
+    tl.store(out + OUT_STRIDE * index, token)
+    tl.store(out + OUT_STRIDE * index + 1, (tl.load(logits + token) - normaliser).to(tl.int32, bitcast=True))
     tl.store(line + POSITION, position + 1)
     tl.store(line + TOKEN, token)
     tl.store(line + HALTED, stops | (position + 2 >= tl.load(line + LIMIT)).to(tl.int32))
@@ -229,5 +226,6 @@ def sample(logits: Tensor, positions: Tensor, seat_ids: Tensor, seats: Seats, ou
     tiles = ceil_div(vocab, TILE.value * block) * block
     summary, winners = logits.new_empty(rows, tiles, 2), out.new_empty(rows, tiles)
     common = logits, positions, seat_ids, seats.table, seats.bias, seats.seen, seats.allowed, summary, winners
-    launch(_summarise, (tiles // block, rows), *common, VOCAB=vocab, TILES=tiles, BLOCK=block)
-    launch(_choose, (rows,), *common, out, VOCAB=vocab, TILES=tiles, TILE_BLOCK=power_of_two(tiles), num_warps=4)
+    shape = {"VOCAB": vocab, "STRIDE": logits.stride(0), "TILES": tiles}
+    launch(_summarise, (tiles // block, rows), *common, BLOCK=block, **shape)
+    launch(_choose, (rows,), *common, out, OUT_STRIDE=out.stride(0), TILE_BLOCK=power_of_two(tiles), **shape)

@@ -1,4 +1,4 @@
-"""Tile sizes by shape and card, timed on an H100. Autotuning would rerun kernels that write state, and slow start-up."""
+"""Tile sizes by shape and card, timed on an H100. Autotuning would rerun kernels that write state."""
 
 import math
 
@@ -18,7 +18,7 @@ def matvec(card: Card, n: int, k: int, bits: int) -> Tile:
         return {"ROWS": 256, "BLOCK_K": min(block_k, 128)}
     weights = 8192 if k < 2048 or bits < 16 else 2048 if n >= 2048 else 16384 if k == 2048 else 4096
     rows = max(weights * (16 // bits) // block_k, 1)
-    return {"ROWS": min(rows, 16), "BLOCK_K": block_k, "num_warps": 4}
+    return {"ROWS": min(rows, 16 if k > 128 else 64), "BLOCK_K": block_k, "num_warps": 4}
 
 
 def expert_gate_up(card: Card, tokens: int, k: int, bits: int) -> Tile:
@@ -100,9 +100,10 @@ def combine(card: Card, tokens: int, shared_width: int) -> Tile:
     return {"BLOCK_T": block_t, "BLOCK_N": block_n, "BLOCK_K": math.gcd(shared_width, block_k), "num_warps": warps}
 
 
-def delta_step(rows: int) -> Tile:
-    """With fewer registers, a third program fits on each processor."""
-    return {"maxnreg": 168} if rows > 8 else {}
+def delta_step(card: Card, rows: int, width: int, value_dim: int) -> Tile:
+    if width > 1:  # drafts are taken in turn, so more and smaller programs are worth a launch for the norm
+        return {"BLOCK_V": 32}
+    return {"BLOCK_V": value_dim, **({"maxnreg": 168} if rows > 8 else {})}  # 168 fit a third program on a processor
 
 
 def convolve() -> Tile:

@@ -131,7 +131,7 @@ def run_bench(
 
 
 def time_case(engine: InferenceEngine, case: Case, repeats: int) -> dict[str, Any]:
-    """ "First token" ends when every sequence has one, and "decode" is the total rate from then on."""
+    """The first token's time ends when every sequence has one, and the decoding rate is the total from then on."""
     vocabulary, draw, runs = engine.model.spec.vocab_size, random.Random(case.name), []
     options = {"ignore_eos": True, **(SAMPLED if case.sampled else {"temperature": 0})}
     for repeat in range(repeats):
@@ -178,7 +178,7 @@ def _distinct_experts(engine: InferenceEngine, ids: list[int]) -> dict[str, floa
 
 def _default_cases(engine: InferenceEngine) -> list[Case]:
     status, pool = engine.status(), engine.memory().devices[0].pages * engine.config.block_size
-    on_gpu = "cuda" in status.device
+    on_gpu = "cuda" in str(status.device)
     cases = []
     for case in map(parse_case, (HYBRID_CASES if engine.model.spec.delta else DENSE_CASES) if on_gpu else CPU_CASES):
         length = case.prompt + case.new + 1

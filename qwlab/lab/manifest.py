@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from qwlab.families import text_fields
 from qwlab.fields import Fields
 from qwlab.loader.checkpoint import DTYPES
-from qwlab.loader.layout import Layout, Shape, add_block, model_layout
+from qwlab.loader.layout import Layout, Shape, add_draft_head, model_layout
 from qwlab.loader.metadata import GptqSettings, Metadata, parse_metadata
-from qwlab.spec import BlockSpec, ModelSpec
+from qwlab.spec import ModelSpec
 
 LOGIT_SPREAD = 2.0
 # Output size over input size, by the end of a module's name. The first match wins, and the rest have 1.
@@ -48,7 +48,7 @@ def plan_tensors(config: dict[str, Any], *, extras: bool = True) -> Manifest:
     spec = metadata.spec
     manifest = _plan_layout(model_layout(spec), metadata, metadata.prefix)
     if extras and top.has("text_config") and text_fields(top).get("mtp_num_hidden_layers", int, 0):
-        manifest |= _plan_layout(_draft_head(spec), metadata, "mtp.")
+        manifest |= _plan_layout(add_draft_head(Layout(), spec), metadata, "")
     if extras and top.has("vision_config"):
         tower = _vision_tower(top.section("vision_config"))
         manifest |= {f"model.visual.{name}": Planned(_plain_dtype(spec), shape) for name, shape in tower.items()}
@@ -115,14 +115,6 @@ def _plan_linear(module: str, shape: Shape, dtype: str, quant: GptqSettings | No
 
 def _plain_dtype(spec: ModelSpec) -> str:
     return _DTYPE_NAMES.get(spec.dtype, "BF16")
-
-
-def _draft_head(spec: ModelSpec) -> Layout:
-    norms = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
-    layout = Layout({f"{norm}.weight": (spec.hidden_size,) for norm in norms})
-    layout.linears["fc"] = (spec.hidden_size, 2 * spec.hidden_size)
-    add_block(layout, spec, BlockSpec("attention", spec.blocks[-1].ffn), "layers.0")
-    return layout
 
 
 def _vision_tower(config: Fields) -> dict[str, Shape]:

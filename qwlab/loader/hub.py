@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from pathlib import Path
 
 from qwlab.errors import CheckpointError, DownloadError
@@ -114,7 +115,7 @@ def _download_gguf(repository: str, name: str, weights: bool) -> Path:
     if not weights:
         raise CheckpointError(
             f"Planning for {model} needs the file itself, which is not downloaded yet. "
-            f"Start an engine on it once, or run `hf download {repository} {' '.join(parts)}`."
+            f"Start an engine on it once, or run `hf download {shlex.join([repository, *parts])}`."
         )
     try:
         return [Path(hub.hf_hub_download(repository, part)) for part in parts][0]

@@ -37,6 +37,7 @@ from qwlab.ops.weights import (
     ExpertWeights,
     ModelWeights,
     Norm,
+    Origin,
     Projection,
 )
 from qwlab.spec import BlockSpec, ModelSpec
@@ -219,7 +220,7 @@ class _Builder:
         cuts = [StackCut(gates, width, hidden), StackCut(ups, width, hidden), StackCut(downs, hidden, width)]
         gate, up, down = load_experts(self.reader, cuts, self.dtype)
         gate, up = with_orders_alike(gate, up)
-        return ExpertWeights(norm, inputs, gate, up, down, shared_down)
+        return ExpertWeights(norm, inputs, gate, up, down, shared_down, shared.origins if spec.shared_width else ())
 
     def norm(self, name: str) -> Norm:
         return Norm((self.small(f"{name}.weight") + self.spec.norm_offset).to(self.reader.device), self.spec.norm_eps)
@@ -229,12 +230,13 @@ class _Builder:
 
     def by_output(self, rows: list[tuple[str, range]], multiple: int = 1) -> Projection:
         cuts = [Cut(self.inventory.linears[name], part, range(self.spec.hidden_size)) for name, part in rows]
-        return load_projection(self.reader, cuts, self.dtype, multiple=multiple)
+        origins = tuple(Origin(name, part, range(self.spec.hidden_size)) for name, part in rows)
+        return replace(load_projection(self.reader, cuts, self.dtype, multiple=multiple), origins=origins)
 
     def by_input(self, name: str, columns: range) -> Projection:
         """The ranks' results are summed, so only the first has the bias."""
         cut = Cut(self.inventory.linears[name], range(self.spec.hidden_size), columns)
-        projection = load_projection(self.reader, [cut], self.dtype)
+        projection = replace(load_projection(self.reader, [cut], self.dtype), origins=(Origin(name, *cut[1:]),))
         return replace(projection, bias=None) if self.rank else projection
 
     def share(self, count: int, size: int = 1) -> range:

@@ -1,52 +1,18 @@
 """Embedding, blocks and head. With several ranks each holds a slice, and all hold the whole residual stream."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qwlab.model.comm import ALONE, Comm
-from qwlab.model.layers import Attention, DeltaNet, Dense, Experts, register
+from qwlab.model.draft import DraftHead
+from qwlab.model.layers import Block, register
 from qwlab.ops import Ops
 from qwlab.ops.types import Batch, Pages, Slots
-from qwlab.ops.weights import AttentionWeights, BlockWeights, DenseWeights, ModelWeights
+from qwlab.ops.weights import ModelWeights
 from qwlab.spec import ModelSpec
-
-
-class Block(nn.Module):
-    """A forward hook here, on `mixer` or on `ffn` sees the residual stream [tokens, hidden] after that part."""
-
-    def __init__(self, weights: BlockWeights, spec: ModelSpec, comm: Comm = ALONE) -> None:
-        """`spec` is the whole model's; `weights` are this rank's."""
-        super().__init__()
-        self.comm, spec = comm, spec.share(comm.ranks, comm.rank)
-        self.mixer: nn.Module
-        self.ffn: nn.Module
-        if isinstance(weights.mixer, AttentionWeights):
-            self.mixer = Attention(weights.mixer, spec.attention)
-        else:
-            assert spec.delta is not None
-            self.mixer = DeltaNet(weights.mixer, spec.delta)
-        if isinstance(weights.ffn, DenseWeights):
-            self.ffn = Dense(weights.ffn)
-        else:
-            assert spec.experts is not None
-            shared = 0 if weights.ffn.shared_down is None else weights.ffn.shared_down.shape[-1]
-            self.ffn = Experts(
-                weights.ffn, replace(spec.experts, width=weights.ffn.down.shape[-1], shared_width=shared)
-            )
-        self.post_norms = (weights.mixer_post_norm, weights.ffn_post_norm) if spec.post_norms else None
-        register(self, self.post_norms, "post_norms")
-
-    def forward(self, h: Tensor, ops: Ops, batch: Batch, cache: Pages | Slots) -> Tensor:
-        total, first = self.comm.sum, self.comm.rank == 0
-        if self.post_norms is None:  # the residual must enter each sum once
-            h = total(self.mixer(h, h if first else None, ops, batch, cache))
-            return total(self.ffn(h, h if first else None, ops))
-        h = ops.rms_norm(total(self.mixer(h, None, ops, batch, cache)), self.post_norms[0], residual=h)
-        return ops.rms_norm(total(self.ffn(h, None, ops)), self.post_norms[1], residual=h)
 
 
 class Decoder(nn.Module):
@@ -58,6 +24,7 @@ class Decoder(nn.Module):
         self.blocks = nn.ModuleList(Block(block, spec, comm) for block in weights.blocks)
         register(self, weights.norm, "norm")
         register(self, weights.head, "head")
+        self.draft_head = DraftHead(weights, spec, comm) if weights.draft else None
 
     @property
     def nbytes(self) -> int:

@@ -1,12 +1,24 @@
-"""The mixers and feed-forwards. Each takes the residual stream h [tokens, hidden] and returns residual + its branch."""
+"""A block and its parts. A part takes the residual stream h [tokens, hidden] and returns residual + its branch."""
+
+from dataclasses import replace
+from typing import Any, cast
 
 from torch import Tensor, nn
 
+from qwlab.model.comm import ALONE, Comm
 from qwlab.ops import Ops
 from qwlab.ops.attention import split_heads
 from qwlab.ops.types import Batch, Pages, Slots
-from qwlab.ops.weights import AttentionWeights, DeltaWeights, DenseWeights, ExpertWeights, named_tensors
-from qwlab.spec import AttentionSpec, DeltaSpec, ExpertSpec
+from qwlab.ops.weights import (
+    AttentionWeights,
+    Bank,
+    BlockWeights,
+    DeltaWeights,
+    DenseWeights,
+    ExpertWeights,
+    named_tensors,
+)
+from qwlab.spec import AttentionSpec, DeltaSpec, ExpertSpec, ModelSpec
 
 
 def register(module: nn.Module, weights: object, name: str = "") -> None:
@@ -15,51 +27,105 @@ def register(module: nn.Module, weights: object, name: str = "") -> None:
         module.register_buffer(path, tensor)
 
 
-class Attention(nn.Module):
-    def __init__(self, weights: AttentionWeights, spec: AttentionSpec) -> None:
+class Part(nn.Module):
+    def __init__(self, weights: object) -> None:
         super().__init__()
-        self.weights, self.spec = weights, spec
+        self.banks: dict[str, Bank] = {}  # by the name of the projection in `weights`
         register(self, weights)
+
+    def adapt(self, name: str, x: Tensor, ops: Ops, batch: Batch, **options: Any) -> Tensor | None:
+        """The `residual` among the options, plus what the batch's adapters add to a projection."""
+        if batch.adapters is None or name not in self.banks:
+            return options.get("residual")
+        return ops.lora(x, self.banks[name], batch.adapters, **options)
+
+    def project(self, name: str, x: Tensor, ops: Ops, batch: Batch, **options: Any) -> Tensor:
+        options["residual"] = self.adapt(name, x, ops, batch, **options)
+        return ops.linear(x, getattr(self.weights, name), **options)
+
+
+class Attention(Part):
+    def __init__(self, weights: AttentionWeights, spec: AttentionSpec) -> None:
+        super().__init__(weights)
+        self.weights, self.spec = weights, spec
 
     def forward(self, h: Tensor, residual: Tensor | None, ops: Ops, batch: Batch, pages: Pages) -> Tensor:
-        qkv = ops.linear(h, self.weights.qkv, norm=self.weights.norm)
+        qkv = self.project("qkv", h, ops, batch, norm=self.weights.norm)
         q = ops.rotate_and_store(qkv, self.weights, self.spec, pages, batch)
         gate = split_heads(qkv, self.spec)[1] if self.spec.gated else None
-        return ops.linear(ops.attend(q, gate, pages, batch), self.weights.out, residual=residual)
+        return self.project("out", ops.attend(q, gate, pages, batch), ops, batch, residual=residual)
 
 
-class DeltaNet(nn.Module):
+class DeltaNet(Part):
     def __init__(self, weights: DeltaWeights, spec: DeltaSpec) -> None:
-        super().__init__()
+        super().__init__(weights)
         self.weights, self.spec = weights, spec
-        register(self, weights)
 
     def forward(self, h: Tensor, residual: Tensor | None, ops: Ops, batch: Batch, slots: Slots) -> Tensor:
-        x = ops.linear(h, self.weights.inputs, norm=self.weights.norm)
+        x = self.project("inputs", h, ops, batch, norm=self.weights.norm)
         y = h.new_empty(len(h), self.spec.value_heads * self.spec.value_dim)
         if batch.singles:
             ops.delta_step(x, self.weights, self.spec, slots, batch, y)
         if len(batch.spans):
             ops.delta_scan(x, self.weights, self.spec, slots, batch, y)
-        return ops.linear(y, self.weights.out, residual=residual)
+        return self.project("out", y, ops, batch, residual=residual)
 
 
-class Dense(nn.Module):
+class Dense(Part):
     def __init__(self, weights: DenseWeights) -> None:
-        super().__init__()
+        super().__init__(weights)
         self.weights = weights
-        register(self, weights)
 
-    def forward(self, h: Tensor, residual: Tensor | None, ops: Ops) -> Tensor:
-        x = ops.linear(h, self.weights.gate_up, norm=self.weights.norm)
-        return ops.linear(x, self.weights.down, gated=True, residual=residual)
+    def forward(self, h: Tensor, residual: Tensor | None, ops: Ops, batch: Batch) -> Tensor:
+        x = self.project("gate_up", h, ops, batch, norm=self.weights.norm)
+        return self.project("down", x, ops, batch, gated=True, residual=residual)
 
 
-class Experts(nn.Module):
+class Experts(Part):
     def __init__(self, weights: ExpertWeights, spec: ExpertSpec) -> None:
-        super().__init__()
+        super().__init__(weights)
         self.weights, self.spec = weights, spec
-        register(self, weights)
 
-    def forward(self, h: Tensor, residual: Tensor | None, ops: Ops) -> Tensor:
-        return ops.moe(h, self.weights, self.spec, residual=residual)
+    def forward(self, h: Tensor, residual: Tensor | None, ops: Ops, batch: Batch) -> Tensor:
+        inputs = self.adapt("inputs", h, ops, batch, norm=self.weights.norm)
+        if inputs is None and batch.adapters is not None and "shared_down" in self.banks:
+            inputs = h.new_zeros(len(h), sum(part.shape[0] for part in self.weights.inputs.parts))
+        out = ops.moe(h, self.weights, self.spec, residual=residual, inputs=inputs)
+        if inputs is None or not (width := 2 * self.spec.shared_width):
+            return out
+        mix = inputs[:, width + self.spec.count]
+        return cast(Tensor, self.adapt("shared_down", inputs[:, :width], ops, batch, gated=True, mix=mix, residual=out))
+
+
+class Block(nn.Module):
+    """A forward hook here, on `mixer` or on `ffn` sees the residual stream [tokens, hidden] after that part."""
+
+    def __init__(self, weights: BlockWeights, spec: ModelSpec, comm: Comm = ALONE) -> None:
+        """`spec` is the whole model's; `weights` are this rank's."""
+        super().__init__()
+        self.comm, spec = comm, spec.share(comm.ranks, comm.rank)
+        self.mixer: Attention | DeltaNet
+        self.ffn: Dense | Experts
+        if isinstance(weights.mixer, AttentionWeights):
+            self.mixer = Attention(weights.mixer, spec.attention)
+        else:
+            assert spec.delta is not None
+            self.mixer = DeltaNet(weights.mixer, spec.delta)
+        if isinstance(weights.ffn, DenseWeights):
+            self.ffn = Dense(weights.ffn)
+        else:
+            assert spec.experts is not None
+            shared = 0 if weights.ffn.shared_down is None else weights.ffn.shared_down.shape[-1]
+            self.ffn = Experts(
+                weights.ffn, replace(spec.experts, width=weights.ffn.down.shape[-1], shared_width=shared)
+            )
+        self.post_norms = (weights.mixer_post_norm, weights.ffn_post_norm) if spec.post_norms else None
+        register(self, self.post_norms, "post_norms")
+
+    def forward(self, h: Tensor, ops: Ops, batch: Batch, cache: Pages | Slots) -> Tensor:
+        total, first = self.comm.sum, self.comm.rank == 0
+        if self.post_norms is None:  # the residual must enter each sum once
+            h = total(self.mixer(h, h if first else None, ops, batch, cache))
+            return total(self.ffn(h, h if first else None, ops, batch))
+        h = ops.rms_norm(total(self.mixer(h, None, ops, batch, cache)), self.post_norms[0], residual=h)
+        return ops.rms_norm(total(self.ffn(h, None, ops, batch)), self.post_norms[1], residual=h)

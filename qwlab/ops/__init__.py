@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from qwlab.ops import attention, delta, delta_scan, linear, moe, norm, sample
+from qwlab.ops import attention, delta, delta_scan, linear, lora, moe, norm, sample
 
 
 @dataclass(frozen=True)
@@ -17,10 +17,12 @@ class Ops:
     read_cursors: Callable[..., tuple[Tensor, Tensor, Tensor]]
     rms_norm: Callable[..., Tensor]
     linear: Callable[..., Tensor]
+    lora: Callable[..., Tensor]
     rotate_and_store: Callable[..., Tensor]
     attend: Callable[..., Tensor]
     delta_step: Callable[..., None]
     delta_scan: Callable[..., None]
+    delta_commit: Callable[..., None]
     moe: Callable[..., Tensor]
     sample: Callable[..., None]
     compiling: Callable[[], AbstractContextManager[None]] = nullcontext  # inside, ops may compile instead of running
@@ -31,10 +33,12 @@ TORCH = Ops(
     sample.read_cursors,
     norm.rms_norm,
     linear.linear,
+    lora.lora,
     attention.rotate_and_store,
     attention.attend,
     delta.delta_step,
     delta_scan.delta_scan,
+    delta.delta_commit,
     moe.moe,
     sample.sample,
 )

@@ -31,7 +31,9 @@ def split_heads(qkv: Tensor, spec: AttentionSpec) -> tuple[Tensor, Tensor | None
 def _rotate(x: Tensor, turns: Tensor, rope: RopeSpec) -> Tensor:
     cos, sin = turns[:, :1], turns[:, 1:]
     half = rope.dims // 2
-    first, second = (slice(0, rope.dims, 2), slice(1, rope.dims, 2)) if rope.adjacent else (slice(half), slice(half, rope.dims))  # fmt: skip
+    first, second = slice(half), slice(half, rope.dims)
+    if rope.adjacent:
+        first, second = slice(0, rope.dims, 2), slice(1, rope.dims, 2)
     a, b, y = x[..., first], x[..., second], x.clone()
     y[..., first], y[..., second] = a * cos - b * sin, b * cos + a * sin
     return y

@@ -54,13 +54,36 @@ def rule_inputs(history: Tensor, b: Tensor, a: Tensor, weights: DeltaWeights, sp
 
 
 def delta_step(x: Tensor, weights: DeltaWeights, spec: DeltaSpec, slots: Slots, batch: Batch, out: Tensor) -> None:
-    """Advance the rows of one token. x holds q, k, v, z, b, a; the normed, gated result goes into `out`."""
+    """Advance the rows of one token. x holds q, k, v, z, b, a; the normed, gated result goes into `out`.
+
+    Rows of drafts leave their slots as they are, and write to the journal.
+    """
     out[: batch.singles] = 0
     for row in (row for row in batch.rows if not row.chunks):
         u, z, b, a = split_inputs(x[row.tokens], spec)
-        history = with_history(u, row, slots)
-        q, k, v, beta, g = rule_inputs(history, b, a, weights, spec)
-        state = starting_state(row, slots) * g.exp()
-        state.addcmul_((beta * (v - k @ state.mT)).mT, k)
-        out[row.tokens] = gated_norm((q @ state.mT).view(1, -1), z, weights.out_norm)
-        keep(state, history, row.position + 1, slots, row.slot)
+        history, state = with_history(u, row, slots), starting_state(row, slots)
+        inputs = (t.split(1, 1) for t in rule_inputs(history, b, a, weights, spec))
+        for index, (q, k, v, beta, g) in enumerate(zip(*inputs, strict=True)):
+            state = state * g.exp()
+            written = beta * (v - k @ state.mT)
+            state.addcmul_(written.mT, k)
+            token = row.tokens.start + index
+            out[token] = gated_norm((q @ state.mT).view(1, -1), z[index, None], weights.out_norm)
+            if batch.width > 1:
+                assert slots.journal is not None
+                notes = torch.cat([t.flatten() for t in (k, written, u[index], g.exp())])
+                slots.journal[token, : len(notes)] = notes
+        if batch.width == 1:
+            keep(state, history, row.position + 1, slots, row.slot)
+
+
+def delta_commit(slots: Slots, spec: DeltaSpec, batch: Batch) -> None:
+    """Apply the journal for the tokens of `batch`, in all blocks at once: `slots` has them in a first dimension."""
+    assert slots.journal is not None
+    for row in batch.rows:
+        state, ring = slots.states[:, row.slot], slots.rings[:, row.slot]
+        for position, notes in enumerate(slots.journal[:, row.tokens].unbind(1), row.position):
+            k, written, u, decay, _ = notes.split(spec.journal_parts, -1)
+            state *= decay[..., None, None]
+            state.addcmul_(written.view(*decay.shape, -1, 1), k.view(*decay.shape, 1, -1))
+            ring[:, position % CONV_WIDTH] = u

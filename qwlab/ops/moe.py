@@ -17,10 +17,15 @@ def route(inputs: Tensor, spec: ExpertSpec) -> tuple[Tensor, Tensor]:
     return ids, shares / shares.sum(-1, keepdim=True) if spec.renormalize else shares
 
 
-def moe(h: Tensor, weights: ExpertWeights, spec: ExpertSpec, *, residual: Tensor | None) -> Tensor:
-    """residual + the experts' weighted sum on norm(h), for h [tokens, hidden]."""
+def moe(
+    h: Tensor, weights: ExpertWeights, spec: ExpertSpec, *, residual: Tensor | None, inputs: Tensor | None = None
+) -> Tensor:
+    """residual + the experts' weighted sum on norm(h), for h [tokens, hidden].
+
+    If `inputs` is given, the outputs of `weights.inputs` are added to it, and the experts go by those sums.
+    """
     x = rms_norm(h, weights.norm)
-    inputs = linear(x, weights.inputs)
+    inputs = linear(x, weights.inputs, residual=inputs, out=inputs)
     ids, shares = route(inputs, spec)
     total = h.new_zeros(h.shape, dtype=shares.dtype)
     for expert in ids.unique().tolist():

@@ -38,7 +38,7 @@ def _lowest_kept(scores: Tensor, top_k: int, top_p: float, min_p: float) -> floa
     """Top-k, then top-p of what is left, then min-p. Tokens that tie with the last one kept stay too."""
     floor = scores.max().item() + math.log(min_p) if min_p else -math.inf
     if top_k:
-        scores = scores[scores >= scores.topk(top_k).values[-1]]
+        scores = scores[scores >= scores.topk(min(top_k, len(scores))).values[-1]]
     if top_p < 1:
         scores = scores.sort(descending=True).values
         scores = scores[: int((scores.softmax(0).cumsum(0) < top_p).sum()) + 1]

@@ -30,6 +30,7 @@ class Field(IntEnum):
     PRESENCE = 12
     FREQUENCY = 13
     MASKED = 14  # whether its line of `allowed` is in use
+    ADAPTER = 15
     STOP_IDS = 16
 
 
@@ -59,6 +60,7 @@ class Slots(NamedTuple):
 
     states: Tensor  # fp32 [slots, value heads, value dim, key dim]
     rings: Tensor  # [slots, 4, channels]: the convolution's input at position p is in line p % 4
+    journal: Tensor | None = None  # fp32 [tokens of a speculative step, DeltaSpec.journal_parts]
 
 
 class RowView(NamedTuple):
@@ -84,12 +86,17 @@ class Batch:
     singles: int
     spans: Tensor  # [long rows, 4]: first token, tokens, first chunk, chunks
     chunks: Tensor  # [chunks, 4]: first token, tokens (0 for padding), the row's first token, snapshot slot or -1
+    # Above 1, the singles form rows of this many drafted tokens, the last of which may be padding.
+    width: int = 1
+    adapters: Tensor | None = None  # [tokens]: slots, 0 for none. None if no row has an adapter.
 
     @cached_property
     def rows(self) -> list[RowView]:
         """Reads the device, so kernels never use it."""
         positions, seats, slots, chunks = (t.tolist() for t in (self.positions, self.seats, self.slots, self.chunks))
-        spans = [[token, 1, 0, 0] for token in range(self.singles)] + self.spans.tolist()
+        firsts = range(0, self.singles, self.width)
+        spans = [[first, sum(p >= 0 for p in positions[first : first + self.width]), 0, 0] for first in firsts]
+        spans += self.spans.tolist()
         return [
             RowView(
                 slice(first, first + n), positions[first], seats[first], slots[first], chunks[chunk : chunk + count]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -14,12 +15,30 @@ class Norm:
     eps: float
 
 
+class Origin(NamedTuple):
+    """Some outputs and inputs of a module, which is named as in the checkpoint from `layers.` on."""
+
+    module: str
+    rows: range
+    columns: range
+
+
+@dataclass(frozen=True)
+class Bank:
+    """Every loaded adapter's share of one projection, stacked along the rank, so that a mixed batch is two products."""
+
+    a: Tensor  # [lines, in]; lines are a multiple of 16
+    b: Tensor  # [out, lines], scaled, and zero outside the outputs of a line's module
+    owners: Tensor  # int32 [lines]: each one's adapter slot, from 1; -1 for padding
+
+
 @dataclass(frozen=True)
 class Projection:
     """Matrices [out, in] on one input, outputs side by side. Neighbours stored alike are fused into one part."""
 
     parts: tuple[Matrix, ...]
     bias: Tensor | None = None  # over all outputs
+    origins: tuple[Origin, ...] = ()  # of the outputs, in order
 
 
 @dataclass(frozen=True)
@@ -59,6 +78,7 @@ class ExpertWeights:
     up: Matrix
     down: Matrix  # [experts, hidden, width]
     shared_down: Matrix | None
+    shared_origins: tuple[Origin, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -70,11 +90,21 @@ class BlockWeights:
 
 
 @dataclass(frozen=True)
+class DraftWeights:
+    embedding_norm: Norm
+    hidden_norm: Norm
+    join: Projection  # of the two side by side, the embedding first
+    block: BlockWeights
+    norm: Norm
+
+
+@dataclass(frozen=True)
 class ModelWeights:
     embedding: Tensor
     blocks: tuple[BlockWeights, ...]
     norm: Norm
     head: Projection  # shares the embedding's tensor when tied
+    draft: DraftWeights | None = None
 
 
 def named_tensors(weights: object, name: str = "") -> Iterator[tuple[str, Tensor]]:

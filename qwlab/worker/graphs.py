@@ -2,24 +2,29 @@
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from qwlab.memory import GRAPH_TOKENS, MemoryPlan
-from qwlab.step import CHUNK, MAX_ROW_SNAPSHOTS
+from qwlab.step import CHUNK, MAX_ROW_SNAPSHOTS, ROUND
 from qwlab.worker.inputs import Inputs, Shape
 from qwlab.worker.seats import staged
 
 Forward = Callable[[Tensor, Shape], Tensor]
+Rehearse = Callable[[list[Shape]], None]
 
 
 def shapes_for(plan: MemoryPlan) -> list[Shape]:
     """Smallest first, within each kind."""
     rows = [n for n in (1, 2, 4, 8, 16, 24, 32, 48, *range(64, plan.seats, 32)) if n < plan.seats] + [plan.seats]
     lengths = [n for n in (16, 64, 128, 256, 512, 768, GRAPH_TOKENS) if n <= plan.step_tokens]
-    return [Shape(n, n, 0, 0, n) for n in rows] + [
-        Shape(n, 0, 1, -(-n // CHUNK) + MAX_ROW_SNAPSHOTS, 1) for n in lengths
+    drafted = sorted({min(n, plan.drafting_rows) * ROUND for n in (1, 2, 4, plan.drafting_rows)} - {0})
+    return [
+        *(Shape(n, n, 0, 0, n) for n in rows),
+        *(Shape(n, n, 0, 0, n, ROUND) for n in drafted),
+        *(Shape(n, 0, 1, -(-n // CHUNK) + MAX_ROW_SNAPSHOTS, 1) for n in lengths),
     ]
 
 
@@ -29,44 +34,57 @@ def idle_words(shape: Shape) -> list[int]:
 
 
 class Graphs:
-    def __init__(self, plan: MemoryPlan, device: torch.device) -> None:
-        self._shapes = shapes_for(plan)
-        longest = max(len(idle_words(shape)) for shape in self._shapes)
+    """Plain steps are captured at start-up. A variant, such as one with adapters, is captured when first needed."""
+
+    def __init__(self, plan: MemoryPlan, device: torch.device, forward: Forward, rehearse: Rehearse) -> None:
+        """`rehearse` compiles the kernels of some shapes and runs them once, which a capture cannot do."""
+        self.shapes, self._forward, self._rehearse = shapes_for(plan), forward, rehearse
+        longest = max(len(idle_words(shape)) for shape in self.shapes)
         self._words = torch.zeros(longest, dtype=torch.int32, device=device)
         self._uploaded: list[int] = []
         self._graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
+        self._pool: Any = None
 
     def __len__(self) -> int:
         return len(self._graphs)
 
-    def capture(self, forward: Forward) -> None:
-        """The kernels must be compiled already. The largest graph goes first, so that the others reuse its memory."""
-        pool, stream = torch.cuda.graph_pool_handle(), _capture_stream(self._words.device)
+    def capture(self, shapes: list[Shape]) -> None:
+        """The largest goes first, so that the others reuse its memory."""
+        self._pool, stream = self._pool or torch.cuda.graph_pool_handle(), _capture_stream(self._words.device)
         torch.cuda.synchronize(self._words.device)
         with torch.cuda.stream(stream):
             torch.cuda.current_blas_handle()  # cuBLAS takes a lasting workspace for each stream: not from this pool
-            for shape in sorted(self._shapes, reverse=True):
-                graph = self._graphs[shape] = torch.cuda.CUDAGraph()
-                graph.capture_begin(pool, capture_error_mode="thread_local")
+            for shape in sorted(shapes, reverse=True):
+                graph = torch.cuda.CUDAGraph()
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")
                 try:
-                    forward(self._words, shape)
+                    self._forward(self._words, shape)
                 finally:
                     graph.capture_end()
+                self._graphs[shape] = graph
 
-    def replay(self, inputs: Inputs) -> bool:
-        """False if no graph fits."""
-        need = inputs.shape
+    def forget(self, stale: Callable[[Shape], bool]) -> None:
+        if self._pool:
+            torch.cuda.synchronize(self._words.device)  # a step in flight may be replaying one
+        self._graphs = {shape: graph for shape, graph in self._graphs.items() if not stale(shape)}
+
+    def replay(self, inputs: Inputs, need: Shape) -> Shape | None:
+        """The shape that was replayed, or None if no graph fits."""
         if need.sampled != need.singles + need.spans or (need.spans and need.singles):
-            return False
-        fitting = (s for s in self._shapes if s.spans == need.spans and s.tokens >= need.tokens)
-        if (shape := next(fitting, None)) is None:
-            return False
+            return None
+        alike = (shape for shape in self.shapes if (shape.spans, shape.width) == (need.spans, need.width))
+        if (plain := next((shape for shape in alike if shape.tokens >= need.tokens), None)) is None:
+            return None
+        shape = need._replace(tokens=plain.tokens, singles=plain.singles, chunks=plain.chunks, sampled=plain.sampled)
+        if shape not in self._graphs:
+            self._rehearse([shape])
+            self.capture([shape])
         words = inputs.pack(shape)
         if words != self._uploaded:  # while the same rows decode, it does not change
             self._uploaded = words
             self._words[: len(words)].copy_(staged(words, self._words.device), non_blocking=True)
         self._graphs[shape].replay()
-        return True
+        return shape
 
 
 @cache

@@ -15,6 +15,8 @@ class Shape(NamedTuple):
     spans: int
     chunks: int
     sampled: int
+    width: int = 1  # singles a row
+    adapted: bool = False
 
     @property
     def lengths(self) -> list[int]:
@@ -30,15 +32,17 @@ class Inputs(NamedTuple):
     spans: list[int]
     chunks: list[int]
     sampled: list[int]
+    width: int = 1
 
     @property
     def shape(self) -> Shape:
         singles = self.spans[0] if self.spans else len(self.tokens)
-        return Shape(len(self.tokens), singles, len(self.spans) // 4, len(self.chunks) // 4, len(self.sampled))
+        spans, chunks = len(self.spans) // 4, len(self.chunks) // 4
+        return Shape(len(self.tokens), singles, spans, chunks, len(self.sampled), self.width)
 
     def pack(self, shape: Shape) -> list[int]:
         words: list[int] = []
-        for values, length, padding in zip(self, shape.lengths, (0, 0, -1, 0, 0, 0), strict=True):
+        for values, length, padding in zip(self[:6], shape.lengths, (0, 0, -1, 0, 0, 0), strict=True):
             words += values + [padding] * (_aligned(length) - len(values))
         return words
 
@@ -59,20 +63,20 @@ def unpack(words: Tensor, shape: Shape) -> list[Tensor]:
 
 def is_single(row: Row) -> bool:
     """Only the chunked kernels store snapshots, so a row with one is long even if it has one token."""
-    return row.n == 1 and not row.snapshots
+    return not row.tokens or (row.n == 1 and not row.snapshots)
 
 
 def flatten(rows: list[Row]) -> Inputs:
     """The single rows must come first."""
-    inputs = Inputs([], [], [], [], [], [])
-    tokens, positions, seats, spans, chunks, sampled = inputs
+    inputs = Inputs([], [], [], [], [], [], rows[0].n if rows[0].drafts else 1)
+    tokens, positions, seats, spans, chunks, sampled, width = inputs
     for row in rows:
         first, n = len(tokens), row.n
-        tokens += row.tokens or (-1,)
-        positions += range(row.start, row.start + n) if row.tokens else (-1,)
+        tokens += row.tokens or (-1, *(row.drafts or ()))
+        positions += range(row.start, row.start + n) if row.tokens else (-1,) * n
         seats += [row.seat] * n
         if row.sample:
-            sampled.append(first + n - 1)
+            sampled += range(first + n - width, first + n)
         if is_single(row):
             continue
         first_chunk, done = len(chunks) // 4, 0

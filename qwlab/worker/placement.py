@@ -1,6 +1,7 @@
 """How many ranks a Config means on this machine, and which GPU each one gets."""
 
 import logging
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -49,6 +50,31 @@ def plan_ahead(config: Config, metadata: Metadata, ranks: int, free: int | None 
         metadata.spec, config, weight_bytes=weights, itemsize=itemsize, on_gpu=config.device in ("auto", "cuda"),
         free_bytes=free, ranks=ranks,
     )  # fmt: skip
+
+
+def settle_speculation(
+    config: Config, metadata: Metadata, ranks: int, free: int | None = None
+) -> tuple[Config, Metadata]:
+    """`auto` takes the best kind of draft that does not shorten the longest sequence; on a CPU, none."""
+
+    def using(kind: str) -> tuple[Config, Metadata]:
+        drafted = min(config.draft_vocab_size, metadata.spec.vocab_size) if kind == "mtp" else 0
+        spec = replace(metadata.spec, draft_vocab_size=drafted)
+        return config.replace(speculation=kind), replace(metadata, spec=spec)
+
+    if config.speculation == "mtp" and not metadata.has_draft_head:
+        raise ConfigError(
+            "SPECULATION is mtp, but this checkpoint has no MTP head that qwlab reads: no tensors named mtp.* in "
+            "safetensors files. Use ngram or off."
+        )
+    if config.speculation != "auto":
+        return using(config.speculation)
+    if config.device not in ("cpu", "mps"):
+        length = plan_ahead(*using("off"), ranks, free).max_sequence_length
+        for kind in ("mtp", "ngram") if metadata.has_draft_head else ("ngram",):
+            if (plan := plan_ahead(*using(kind), ranks, free)).fits and plan.max_sequence_length >= length:
+                return using(kind)
+    return using("off")
 
 
 def place(config: Config, metadata: Metadata) -> Placement:

@@ -5,7 +5,7 @@ import torch
 from qwlab.memory import MemoryPlan
 from qwlab.ops.types import Pages, Slots
 from qwlab.spec import CONV_WIDTH, DeltaSpec, ModelSpec
-from qwlab.step import Step
+from qwlab.step import ROUND, Step
 
 
 class Pools:
@@ -18,10 +18,16 @@ class Pools:
         self.pages = torch.empty(spec.count("attention"), 2, plan.pages, *page, device=device, dtype=dtype)
         self.states = torch.empty(blocks, plan.slots, *state, device=device, dtype=torch.float32)
         self.rings = torch.empty(blocks, plan.slots, CONV_WIDTH, delta.channels, device=device, dtype=dtype)
-        pages, slots = (Pages(*pair) for pair in self.pages), map(Slots, self.states, self.rings)
+        journal = self.states.new_empty(blocks, plan.drafting_rows * ROUND, sum(delta.journal_parts))
+        self.delta, self.slots = spec.delta, Slots(self.states, self.rings, journal)
+        pages, slots = (Pages(*pair) for pair in self.pages), map(Slots, self.states, self.rings, journal)
         self.caches: list[Pages | Slots] = [
             next(pages) if block.mixer == "attention" else next(slots) for block in spec.blocks
         ]
+
+    @property
+    def draft_pages(self) -> Pages:
+        return Pages(*self.pages[-1])
 
     def copy(self, step: Step) -> None:
         """One at a time, since a later copy may read or overwrite what an earlier one touched."""

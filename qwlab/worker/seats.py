@@ -25,7 +25,7 @@ def upload(values: Sequence[int], device: torch.device) -> Tensor:
 def seat_line(seating: Seating) -> list[int]:
     sampling = seating.sampling
     line = [0] * Field.STOP_IDS + [*sampling.stop_ids] + [-1] * (MAX_STOP_IDS - len(sampling.stop_ids))
-    line[Field.SLOT], line[Field.LIMIT] = seating.slot, seating.limit
+    line[Field.SLOT], line[Field.LIMIT], line[Field.ADAPTER] = seating.slot, seating.limit, seating.adapter
     line[Field.TOP_K], line[Field.ADJUSTS], line[Field.MASKED] = sampling.top_k, sampling.adjusts_logits, seating.masked
     line[Field.SEED] = (sampling.seed + 2**31) % 2**32 - 2**31
     reals = (sampling.temperature, sampling.top_p, sampling.min_p)

@@ -4,6 +4,8 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,13 +14,14 @@ from qwlab.memory import SCORE_SLICE, MemoryPlan
 from qwlab.model.decoder import Decoder
 from qwlab.ops import TORCH, Ops
 from qwlab.ops.attention import rope_table
-from qwlab.ops.types import NOT_FINITE, Batch
-from qwlab.step import CHUNK, Result, Row, RowResult, Step
+from qwlab.ops.types import NO_TOKEN, NOT_FINITE, Batch, Field
+from qwlab.step import CHUNK, ROUND, Result, Row, RowResult, Step
 from qwlab.worker.device import release_memory
 from qwlab.worker.graphs import Graphs, idle_words, shapes_for
 from qwlab.worker.inputs import Shape, flatten, is_single, unpack
 from qwlab.worker.pools import Pools
 from qwlab.worker.seats import SeatTables, upload
+from qwlab.worker.speculate import Speculator
 
 
 @dataclass
@@ -44,8 +47,10 @@ class Worker:
         self.pools = Pools(spec, plan, self.device, self.dtype)
         self.tables = SeatTables(plan, spec.vocab_size, self.device)
         self._rope = rope_table(spec.attention.rope, plan.max_sequence_length, self.device)
-        self._logits = torch.empty(plan.seats, spec.vocab_size, dtype=torch.float32, device=self.device)
-        self._chosen = torch.zeros(plan.seats, 2, dtype=torch.int32, device=self.device)
+        lines = max(plan.seats, plan.drafting_rows * ROUND)
+        self._logits = torch.empty(lines, spec.vocab_size, dtype=torch.float32, device=self.device)
+        self._chosen = torch.zeros(lines, 2, dtype=torch.int32, device=self.device)
+        self._speculator = Speculator(model, self.pools, self.tables.seats, plan)
         self.graphs: Graphs | None = None
         if self.on_gpu:
             self._stream, self._workspace = torch.cuda.current_stream(self.device), torch.cuda.MemPool()
@@ -64,33 +69,40 @@ class Worker:
         """Compile every kind of step, run each on padding, and capture the graphs."""
         if not self.on_gpu or self.ops is TORCH:
             return
-        tokens = self.plan.step_tokens
-        sizes = {min(n, tokens) for n in (2048, 4096, 8192, tokens)}
-        shapes = shapes_for(self.plan) + [Shape(n, 0, 1, -(-n // CHUNK), 1) for n in sizes]
         with self._running():
-            with self.ops.compiling():  # no kernel runs, so the embedding needs its ids from elsewhere
-                self._run_idle(shapes, replace(self.ops, read_cursors=TORCH.read_cursors))
-            self._run_idle(shapes, self.ops)
+            self._rehearse(self._every_shape())
+            with self._in_workspace():
+                h = self.model.embedding[:SCORE_SLICE]
+                self._score(h, [0] * len(h), 0, self.ops)
             if self.model.comm.capturable:
-                self.graphs = Graphs(self.plan, self.device)
-                self.graphs.capture(lambda words, shape: self.forward(words, shape, self.ops))
+                self.graphs = Graphs(self.plan, self.device, partial(self.forward, ops=self.ops), self._rehearse)
+                self.graphs.capture(self.graphs.shapes)
+
+    def banks_changed(self) -> None:
+        """Graphs hold the addresses of the layers' adapter banks. Compile for the new ones, so that no step has to."""
+        if self.graphs:
+            self.graphs.forget(lambda shape: shape.adapted)
+        if self.on_gpu and self.ops is not TORCH:
+            with self._running():
+                self._rehearse([shape._replace(adapted=True) for shape in self._every_shape()], run=False)
 
     def submit(self, step: Step, eager: Ops | None = None) -> Pending:
         """With `eager`, run those ops and no graph, so that hooks fire and may keep what they see."""
         order = sorted(range(len(step.rows)), key=lambda index: not is_single(step.rows[index]))
         rows, pending = [step.rows[index] for index in order], Pending(step.rows, order)
         inputs, ops, started = flatten(rows), eager or self.ops, time.perf_counter()
+        shape = inputs.shape._replace(adapted=step.adapted)
         with self._running(), ExitStack() as stack:
             self._mark(pending)
             self.pools.copy(step)
             self.tables.update(rows)
             if self.graphs and not eager and not any(row.targets for row in rows):
-                pending.graphed = self.graphs.replay(inputs)
+                pending.graphed = self.graphs.replay(inputs, shape) is not None
             top = max(row.top_logprobs if row.sample else 0 for row in rows)
             if not eager and (top or not pending.graphed):
                 stack.enter_context(self._in_workspace())
             if not pending.graphed:
-                h = self.forward(upload(inputs.pack(inputs.shape), self.device), inputs.shape, ops)
+                h = self.forward(upload(inputs.pack(shape), self.device), shape, ops)
                 for index, row, mine in zip(order, rows, h.split([row.n for row in rows]), strict=True):
                     if row.targets:
                         scores = self._score(mine, row.targets, row.top_logprobs, ops)
@@ -113,15 +125,17 @@ class Worker:
         results = [RowResult([], []) for _ in pending.rows]
         if pending.chosen is not None:
             tokens, logprobs = pending.chosen[:, 0].tolist(), pending.chosen.view(torch.float32)[:, 1].tolist()
-            sampled = (index for index in pending.order if pending.rows[index].sample)
+            each = range(ROUND if pending.rows[0].drafts else 1)
+            sampled = (index for index in pending.order if pending.rows[index].sample for _ in each)
             for line, (index, token) in enumerate(zip(sampled, tokens, strict=True)):
                 result, top = results[index], pending.rows[index].top_logprobs
-                result.failed = token == NOT_FINITE
+                result.failed |= token == NOT_FINITE
                 if token >= 0:
-                    result.tokens, result.logprobs = [token], [logprobs[line]]
+                    result.tokens.append(token)
+                    result.logprobs.append(logprobs[line])
                     if top and pending.top:
                         ids, values = (table[line, :top].tolist() for table in pending.top)
-                        result.top_logprobs = [dict(zip(ids, values, strict=True))]
+                        result.top_logprobs = [*(result.top_logprobs or ()), dict(zip(ids, values, strict=True))]
         for index, (scores, *best) in pending.scores.items():
             results[index].target_logprobs = scores.tolist()
             if best:
@@ -144,20 +158,39 @@ class Worker:
         tokens, positions, slots = ops.read_cursors(tokens, positions, seat_ids, seats)
         spans, chunks = spans.view(-1, 4), chunks.view(-1, 4)
         batch = Batch(tokens, positions, seat_ids, slots, seats.pages, self._rope, shape.singles, spans, chunks)
+        if shape.adapted:
+            batch = replace(batch, adapters=seats.table[:, Field.ADAPTER][seat_ids])
+        logits, chosen = self._logits[: shape.sampled], self._chosen[: shape.sampled]
+        if shape.width > 1:
+            return self._speculator.run(batch, ops, logits, chosen)
         h = last = self.model(ops, batch, self.pools.caches)
         if shape.sampled:
             if shape.sampled < shape.tokens:
                 last, positions, seat_ids = (t.index_select(0, sampled) for t in (h, positions, seat_ids))
-            logits = self.model.logits(last, ops, self._logits[: shape.sampled])
-            ops.sample(logits, positions, seat_ids, seats, self._chosen)
+            ops.sample(self.model.logits(last, ops, logits), positions, seat_ids, seats, chosen)
+        self._speculator.follow(h, batch, ops, sampled, chosen)
         return h
 
-    def _run_idle(self, shapes: list[Shape], ops: Ops) -> None:
-        with self._in_workspace():
+    def _every_shape(self) -> list[Shape]:
+        sizes = {min(n, self.plan.step_tokens) for n in (2048, 4096, 8192, self.plan.step_tokens)}
+        return shapes_for(self.plan) + [Shape(n, 0, 1, -(-n // CHUNK), 1) for n in sizes]
+
+    def _rehearse(self, shapes: list[Shape], run: bool = True) -> None:
+        """Compile on all cores, then run on padding."""
+
+        def idle(ops: Ops) -> None:
             for shape in shapes:
                 self.forward(upload(idle_words(shape), self.device), shape, ops)
-            h = self.model.embedding[:SCORE_SLICE]
-            self._score(h, [0] * len(h), 0, ops)
+
+        with self._in_workspace():
+            with self.ops.compiling():  # no kernel runs, so whatever serves as an index has to come from elsewhere
+                idle(replace(self.ops, read_cursors=TORCH.read_cursors, sample=self._compile_sample))
+            if run:
+                idle(self.ops)
+
+    def _compile_sample(self, *arguments: Any) -> None:
+        self.ops.sample(*arguments)
+        arguments[-1].fill_(NO_TOKEN)
 
     def _score(self, h: Tensor, targets: list[int], top: int, ops: Ops) -> list[Tensor]:
         """The targets' values, then any `top` values and ids. In slices: 8,192 tokens' logits would take 7.6 GiB."""

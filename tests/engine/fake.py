@@ -6,7 +6,7 @@ its slot. A wrong page, a stale slot or a missed copy therefore changes the toke
 
 from types import SimpleNamespace
 
-from qwlab.step import Result, RowResult
+from qwlab.step import Result, Row, RowResult
 
 
 def choose(keys, state, seed, vocab_size):
@@ -53,6 +53,15 @@ class FakeWorker:
         pass
 
     def _run(self, row):
+        result = self._advance(row)
+        for draft in row.drafts or ():
+            if result.tokens[-1:] != [draft] or self.seats[row.seat].halted:
+                break
+            result.tokens += self._advance(Row(row.seat, 0, None)).tokens
+            result.logprobs.append(0.0)
+        return result
+
+    def _advance(self, row):
         if row.seating:
             self.seats[row.seat] = SimpleNamespace(seating=row.seating, table=[], halted=False, allowed=b"")
         seat, size, hybrid = self.seats[row.seat], self.plan.page_size, self.plan.slots

@@ -1,5 +1,6 @@
 import random
-from functools import cache
+from functools import cache, partial
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -8,6 +9,7 @@ from qwlab import Config, InferenceEngine
 from qwlab.lab.reference import reference_model
 from qwlab.memory import plan_memory
 from qwlab.worker import start as starting
+from qwlab.worker.graphs import Graphs
 
 HYBRID, PLAIN = "qwen3_5", "qwen3"
 VOCAB = 320
@@ -46,6 +48,23 @@ def open_engine(folder, *, overlap=False, worker=None, **settings):
         starting.start_worker = real
     loop_of(engine).overlap = overlap
     return engine
+
+
+def pretend_graphs(engine):
+    """Pad steps as a GPU's graphs do. Returns the list of the shapes that get replayed."""
+    worker, replayed = loop_of(engine).worker, []
+    graphs = worker.graphs = Graphs(worker.plan, worker.device, None, worker._rehearse)
+
+    def replay(shape):
+        replayed.append(shape)
+        worker.forward(graphs._words, shape, worker.ops)
+
+    def capture(shapes):
+        graphs._graphs |= {shape: SimpleNamespace(replay=partial(replay, shape)) for shape in shapes}
+
+    graphs.capture = capture
+    capture(graphs.shapes)
+    return replayed
 
 
 def check_books(engine):

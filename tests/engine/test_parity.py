@@ -2,7 +2,6 @@
 
 import json
 import math
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +10,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from qwlab import EngineError
 from qwlab.lab.tiny import FAMILIES, Gptq, make_tiny, read_tensors, write_tensors
-from qwlab.worker.graphs import Graphs
 from tests.engine.helpers import (
     EXACT,
     GREEDY,
@@ -21,6 +19,7 @@ from tests.engine.helpers import (
     assert_greedy,
     ids,
     loop_of,
+    pretend_graphs,
     reference,
     run_exact,
     true_logprobs,
@@ -129,19 +128,13 @@ def test_padding_writes_to_no_live_memory(start, overlap):
         tensors = worker.pools.states[:, slots], worker.pools.rings[:, slots], worker.pools.pages[:, :, pages]
         return [tensor.view(torch.int32) for tensor in tensors]
 
-    class Replayed(dict):
-        def __getitem__(self, shape):
-            self[shape] = None
-            return SimpleNamespace(replay=lambda: worker.forward(graphs._words, shape, worker.ops))
-
-    before, graphs = held(), Graphs(worker.plan, worker.device)
-    worker.graphs, graphs._graphs = graphs, Replayed({None: None})
+    before, replayed = held(), pretend_graphs(engine)
     prompts = [ids(9 + seed, seed) for seed in range(3)]
     for prompt, reply in zip(prompts, engine.batch(prompts, max_new_tokens=5, **EXACT), strict=True):
         assert_exact(engine, prompt, reply)
     run_exact(engine, ids(17))
-    shapes = [shape for shape in graphs._graphs if shape]
-    assert any(shape.singles == 4 for shape in shapes) and any(shape.spans and shape.tokens > 17 for shape in shapes)
+    assert any(shape.singles == 4 for shape in replayed)
+    assert any(shape.spans and shape.tokens > 17 for shape in replayed)
     assert all(map(torch.equal, before, held()))
 
 

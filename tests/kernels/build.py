@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 
 import torch
 import triton
@@ -16,8 +17,8 @@ from triton.backends.compiler import GPUTarget
 from qwlab.kernels import TRITON, launch
 from qwlab.ops.attention import split_heads
 from qwlab.ops.quant import QuantWeight
-from qwlab.ops.types import SEAT_WIDTH, Pages, Seats
-from qwlab.ops.weights import Projection
+from qwlab.ops.types import SEAT_WIDTH, Pages, Seats, Slots
+from qwlab.ops.weights import Bank, Projection
 from qwlab.spec import ExpertSpec
 
 from . import cases
@@ -87,6 +88,8 @@ def launch_projections():
         x = empty(tokens, 2048)
         TRITON.linear(x, Projection((empty(12352, 2048),)), norm=cases.norm(2048))
         TRITON.linear(empty(tokens, 8192), Projection((empty(2048, 4096),)), gated=True, residual=x)
+    ids = empty(16, dtype=torch.int32)
+    TRITON.lora(empty(1, 2048), Bank(empty(16, 2048), empty(9216, 16), ids), ids, norm=cases.norm(2048))
     for format, tokens in [("int4", 1), ("int4", 300), ("int8 zeros", 300)]:
         TRITON.linear(empty(tokens, 5120), Projection((cases.matrix(17408, 5120, format=format),)))
 
@@ -109,10 +112,15 @@ def launch_mixers():
         pages = Pages(*empty(2, 8, 16, spec.kv_heads, spec.head_dim))
         q = TRITON.rotate_and_store(qkv, cases.attention_weights(spec), spec, pages, batch)
         TRITON.attend(q, split_heads(qkv, spec)[1], pages, batch)
+        TRITON.attend(q[:4], None, pages, replace(batch, singles=4, width=4, chunks=batch.chunks[:0]))
     spec = cases.HEADLINE_DELTA
     arguments = cases.delta_inputs(71, spec), cases.delta_weights(spec), spec, cases.delta_slots(3, spec), batch
     TRITON.delta_step(*arguments, empty(71, 4096))
     TRITON.delta_scan(*arguments, empty(71, 4096))
+    slots = arguments[3]._replace(journal=empty(4, sum(spec.journal_parts), dtype=torch.float32))
+    drafted = replace(batch, singles=4, width=4)
+    TRITON.delta_step(*arguments[:3], slots, drafted, empty(71, 4096))
+    TRITON.delta_commit(Slots(*(pool[None] for pool in slots)), spec, drafted)
 
 
 def launch_sampling():

@@ -87,7 +87,7 @@ def delta_slots(count, spec):
 
 
 def make_batch(rows, *, page_size=16, rope=None, snapshots=None, padded=0):
-    """`rows` are (position, tokens), singles first; a position of -1 is a halted seat. Row i has seat and slot i + 1."""
+    """`rows` are (position, tokens), singles first; position -1 is a halted seat. Row i has seat and slot i + 1."""
     inputs = flatten(
         [Row(i + 1, at, [1] * n, snapshots=(snapshots or {}).get(i, ())) for i, (at, n) in enumerate(rows)]
     )

@@ -7,7 +7,7 @@ from qwlab.kernels import TRITON
 from qwlab.kernels.route import route
 from qwlab.ops import TORCH
 from qwlab.ops import moe as plain_moe
-from qwlab.ops.weights import Projection
+from qwlab.ops.weights import Bank, Projection
 from qwlab.spec import ExpertSpec
 
 from .cases import FORMATS, GPU, HEADLINE_EXPERTS, assert_close, experts, matrix, norm, randn, wide
@@ -104,3 +104,28 @@ def test_dense_int4_at_sizes_that_hopper_has_a_kernel_for(tokens):
     x, residual = randn(tokens, 1536), randn(tokens, 1024)
     got = TRITON.linear(x, projection, residual=residual)
     assert_close(got, TORCH.linear(wide(x), wide(projection), residual=residual))
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 40])
+def test_lora_gives_each_token_its_own_adapter(tokens):
+    n, k = (1296, 2048) if GPU else (72, 96)
+    owners = randn(48, dtype=torch.int32).new_tensor([1] * 16 + [2] * 24 + [-1] * 8)
+    bank, adapters = Bank(matrix(48, k), matrix(n, 48), owners), owners.new_tensor([2, 0, 1, 1, 2] * 8)[:tokens]
+    x, residual = randn(tokens, 2 * k + 16), randn(tokens, n, scale=0.1)
+    for inputs, options in [
+        (x[:, :k].contiguous(), {"norm": norm(k)}),
+        (x[:, : 2 * k], {"gated": True, "mix": x[:, 2 * k], "residual": residual}),
+    ]:
+        wanted = TORCH.lora(wide(inputs), wide(bank), adapters, **{name: wide(v) for name, v in options.items()})
+        assert_close(TRITON.lora(inputs, bank, adapters, **options), wanted)
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 20, 40])
+def test_experts_go_by_inputs_that_something_was_added_to(tokens):
+    spec = ExpertSpec(6, 2, 128, 128)
+    weights, h, added = experts(256, spec), randn(tokens, 256), randn(tokens, 272)
+    added[:, 256:260] = -1e4  # which leaves two experts
+    wanted_inputs = wide(added)
+    wanted = TORCH.moe(wide(h), wide(weights), spec, residual=None, inputs=wanted_inputs)
+    assert_close(TRITON.moe(h, weights, spec, residual=None, inputs=added), wanted, 1.5e-2 if GPU else 1e-5)
+    assert_close(added[:, :256], wanted_inputs[:, :256])

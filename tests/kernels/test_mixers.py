@@ -1,11 +1,14 @@
 """Attention and the delta rule against their twins, on scattered pages and awkward lengths."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from qwlab.kernels import TRITON
 from qwlab.ops import TORCH
 from qwlab.ops.attention import split_heads
+from qwlab.ops.types import Slots
 from qwlab.spec import DeltaSpec
 
 from . import cases
@@ -86,7 +89,7 @@ def test_delta_rule_on_a_mixed_batch_with_snapshots(spec, log_rate):
         width = spec.key_heads * spec.key_dim
         x[:, :width] += 2 * x[:, width : 2 * width]
         weights.conv[:, :width] = weights.conv[:, width : 2 * width]
-    for pool in slots:
+    for pool in slots[:2]:
         pool[[1, 5, 9, 10, 11]] = torch.nan  # new sequences and snapshots inherit whatever was there
     before, wanted_slots, live = wide(slots), wide(slots), batch.positions >= 0
     wanted = advance(TORCH, wide(x), wide(weights), spec, wanted_slots, batch)
@@ -96,7 +99,7 @@ def test_delta_rule_on_a_mixed_batch_with_snapshots(spec, log_rate):
     for slot, length in {1: 1, 3: 3, 4: 78, 5: 65, 6: 145, 7: 3, 8: 32, 9: 16, 10: 96, 11: 32}.items():
         lines = [position % 4 for position in range(max(length - 3, 0), length)]
         assert torch.equal(slots.rings[slot, lines].float(), wanted_slots.rings[slot, lines])
-    for pool, old in zip(slots, before, strict=True):
+    for pool, old in zip(slots[:2], before[:2], strict=True):
         assert torch.equal(pool[[0, 2, 12]].float(), old[[0, 2, 12]])
 
 
@@ -129,3 +132,44 @@ def test_delta_rule_at_200_000_tokens():
         wanted = advance(TORCH, wide(x), wide(weights), spec, wanted_slots, batch)
         assert_close(advance(TRITON, x, weights, spec, slots, batch), wanted)
     assert_close(slots.states[1], wanted_slots.states[1])
+
+
+def drafted_batch(rows):
+    """Rows of (position, tokens), each padded to four."""
+    batch = make_batch([(at + n - 1, 1) for at, n in rows])
+    positions = [at + index if index < n else -1 for at, n in rows for index in range(4)]
+    tokens, seats = (t.repeat_interleave(4) for t in (batch.tokens, batch.seats))
+    changes = {"tokens": tokens, "positions": tokens.new_tensor(positions), "seats": seats, "slots": seats}
+    return replace(batch, **changes, singles=len(tokens), width=4)
+
+
+@pytest.mark.parametrize("name", ATTENTION)
+@pytest.mark.parametrize("rows", [[(126, 4)], [(1, 4), (0, 0), (62, 4), (199_000 if GPU else 190, 2)]])
+def test_attention_on_drafts(name, rows):
+    spec, batch = ATTENTION[name], drafted_batch(rows)
+    q, gate, _, _ = split_heads(qkv_for(batch, spec), spec)
+    pages, live = cases.filled_pages(rows, batch, spec), batch.positions >= 0
+    got = TRITON.attend(q.contiguous(), gate, pages, batch)
+    assert_close(got[live], TORCH.attend(wide(q), wide(gate), wide(pages), batch)[live])
+
+
+@pytest.mark.parametrize("spec", DELTA, ids=["even", "odd"])
+@pytest.mark.parametrize("ops", [TRITON, TORCH], ids=["triton", "torch"])
+def test_only_accepted_drafts_reach_the_state(spec, ops):
+    rows, accepted = [(1, 4), (0, 0), (30, 4), (9, 2), (6, 4)], [(1, 1), (0, 0), (30, 4), (9, 2), (6, 3)]
+    batch, weights, x = drafted_batch(rows), cases.delta_weights(spec), cases.delta_inputs(20, spec)
+    blocks = Slots(*map(torch.stack, zip(*(cases.delta_slots(6, spec)[:2] for _ in range(2)), strict=True)))
+    blocks = blocks._replace(journal=blocks.states.new_full((2, 24, sum(spec.journal_parts)), torch.nan))
+    wanted_blocks, live = wide(blocks), batch.positions >= 0
+    outs = [advance(ops, x, weights, spec, Slots(*block), batch) for block in zip(*blocks, strict=True)]
+    ops.delta_commit(blocks, spec, drafted_batch(accepted))
+    for block, out in zip(zip(*wanted_blocks, strict=True), outs, strict=True):
+        for counts, slots in ((rows, wide(Slots(*block))), (accepted, Slots(*block))):
+            steps = [make_batch([(at + index if index < n else -1, 1) for at, n in counts]) for index in range(4)]
+            plain = [advance(TORCH, wide(x[i::4]), wide(weights), spec, slots, step) for i, step in enumerate(steps)]
+            if counts is rows:
+                assert_close(out[live], torch.stack(plain, 1).flatten(0, 1)[live])
+    assert_close(blocks.states.flatten(0, 1), wanted_blocks.states.flatten(0, 1))
+    for slot, (at, n) in enumerate(accepted, 1):
+        lines = [position % 4 for position in range(max(at + n - 3, 0), at + n)]
+        assert torch.equal(blocks.rings[:, slot, lines].float(), wanted_blocks.rings[:, slot, lines])

@@ -1,4 +1,4 @@
-"""Symmetric int4 in groups of 128, times many bf16 tokens. Codes go from shared memory to the matrix units' registers."""
+"""Symmetric int4 in groups of 128, times many bf16 tokens. Codes are expanded in the matrix units' registers."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl

@@ -1,0 +1,61 @@
+"""The checkpoint's MTP head: from a position's hidden state and the token after it, a guess at the one after that."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from qwlab.model.comm import Comm
+from qwlab.model.layers import Attention, Block, register
+from qwlab.ops import Ops
+from qwlab.ops.quant import Matrix, QuantWeight
+from qwlab.ops.types import Batch, Pages
+from qwlab.ops.weights import ModelWeights, Projection
+from qwlab.spec import ModelSpec
+
+
+class DraftHead(nn.Module):
+    """Its methods take hidden states after their final norm, and a batch whose tokens are the ones that follow."""
+
+    def __init__(self, weights: ModelWeights, spec: ModelSpec, comm: Comm) -> None:
+        super().__init__()
+        assert weights.draft
+        self.weights, self.embedding, self.comm = weights.draft, weights.embedding, comm
+        self.block = Block(weights.draft.block, spec, comm)
+        for name in ("embedding_norm", "hidden_norm", "join", "norm"):
+            register(self, getattr(weights.draft, name), name)
+        # Only the first ids are ever drafted: tokenizers number by frequency, and the whole head is a gigabyte to read.
+        self.vocab_size, self._first = spec.draft_vocab_size, spec.vocab_size * comm.rank // comm.ranks
+        self._head = _first_rows(weights.head.parts[0], max(self.vocab_size - self._first, 0))
+
+    def forward(self, h: Tensor, ops: Ops, batch: Batch, pages: Pages) -> Tensor:
+        return ops.rms_norm(self.block(self._join(h, ops, batch), ops, batch, pages), self.weights.norm)
+
+    def remember(self, h: Tensor, ops: Ops, batch: Batch, pages: Pages) -> None:
+        """Write keys and values, which is all that later drafts need of these positions."""
+        assert isinstance(self.block.mixer, Attention)
+        weights, spec = self.block.mixer.weights, self.block.mixer.spec
+        qkv = ops.linear(self._join(h, ops, batch), weights.qkv, norm=weights.norm)
+        ops.rotate_and_store(qkv, weights, spec, pages, batch)
+
+    def logits(self, h: Tensor, ops: Ops) -> Tensor:
+        """fp32 [tokens, `vocab_size`], the same on every rank."""
+        rows = self._head.shape[0]
+        mine = h.new_empty(len(h), rows, dtype=torch.float32)
+        if rows:
+            ops.linear(h, Projection((self._head,)), out=mine)
+        if self.comm.ranks == 1:
+            return mine
+        before = min(self._first, self.vocab_size)
+        return self.comm.sum(F.pad(mine, (before, self.vocab_size - before - rows)))
+
+    def _join(self, h: Tensor, ops: Ops, batch: Batch) -> Tensor:
+        embedded = ops.rms_norm(F.embedding(batch.tokens, self.embedding), self.weights.embedding_norm)
+        return ops.linear(torch.cat([embedded, ops.rms_norm(h, self.weights.hidden_norm)], 1), self.weights.join)
+
+
+def _first_rows(matrix: Matrix, rows: int) -> Matrix:
+    if isinstance(matrix, Tensor):
+        return matrix[:rows]
+    codes, scales = (t[:, :rows].contiguous() for t in (matrix.codes, matrix.scales))
+    zeros = None if matrix.zeros is None else matrix.zeros[:, :rows].contiguous()
+    return QuantWeight(codes, scales, zeros, matrix.order, matrix.bits)
