@@ -1,7 +1,7 @@
 """From a budget to a MemoryPlan, by arithmetic alone.
 
 After the fixed costs comes one sequence of the longest length. Up to half of the rest goes to more seats and to
-snapshots, and what remains to more pages.
+snapshots, and what remains to more pages. Before those, a little is left unused, for adapters.
 """
 
 from dataclasses import dataclass, replace
@@ -20,6 +20,8 @@ NCCL_BYTES = GIB  # an allowance for its code and buffers, which has not been me
 GRAPH_TOKENS = 1024  # the longest prompt piece that is replayed as a graph
 SCORE_SLICE = 128  # tokens whose logits exist at once while scoring
 DRAFTING_ROWS = 8  # a larger batch does not speculate: its steps are no longer waiting on the weights alone
+ADAPTER_BYTES = 160 * 2**20  # left free for each slot: nearly twice a rank of 16 on every module of the 35B model
+ADAPTER_GRAPH_BYTES = 128 * 2**20  # an allowance for the graphs that run with adapters
 CPU_POOL_BYTES = 4 * GIB
 TYPICAL_TOKENS = 2048  # with no limit set, each seat that was asked for is given room for this many
 
@@ -167,6 +169,8 @@ def _divide(
         length = min(longest, max(affordable * 7 // 8, page_size) if on_gpu else CPU_POOL_BYTES // max(token_bytes, 1))
     pages = -(-length // page_size)
     room -= pages * page_size * token_bytes + length * position_bytes
+    if budget is not None and config.max_adapters:
+        room -= min(max(room, 0) // 8, config.max_adapters * ADAPTER_BYTES + ADAPTER_GRAPH_BYTES)
 
     if not (on_gpu and config.max_gpu_memory_gb):
         asked = (config.max_num_seqs or 0) * min(length, TYPICAL_TOKENS) * token_bytes

@@ -26,6 +26,7 @@ class Entry:
     digests: list[bytes] = field(default_factory=list)
     published: int = 0
     private: bool = False  # computed where hooks could edit it, so it must not be shared
+    root: bytes = b""  # the identity of the adapter that computes it
 
 
 class CacheManager:
@@ -92,14 +93,14 @@ class CacheManager:
         """A step's result is back: its full pages can now serve others."""
         entry.length, full = length, length // self.page_size
         if full > entry.published and self.reuse and not entry.private:
-            extend_chain(entry.digests, entry.tokens, full, self.page_size)
+            extend_chain(entry.digests, entry.tokens, full, self.page_size, entry.root)
             for index in range(entry.published, full):
                 self.pool.publish(entry.pages[index], entry.digests[index])
             entry.published = full
 
     def reserve_snapshot(self, entry: Entry, length: int) -> tuple[bytes, int] | None:
         """A digest and a slot for the state after `length` tokens; None if it is known or no slot is spare."""
-        extend_chain(entry.digests, entry.tokens, length // self.page_size, self.page_size)
+        extend_chain(entry.digests, entry.tokens, length // self.page_size, self.page_size, entry.root)
         digest = entry.digests[length // self.page_size - 1]
         slot = None if digest in self.snapshots else self._take_slot(deep=length >= CHEAP_TOKENS)
         return None if slot is None else (digest, slot)
@@ -133,6 +134,12 @@ class CacheManager:
             self.free_slots.append(entry.slot)
         entry.pages, entry.slot, entry.length, entry.published, entry.private = [], None, 0, 0, False
 
+    def reroot(self, entry: Entry, root: bytes) -> None:
+        """A parked entry goes on under this adapter, so what another one computed is of no use to it."""
+        if root != entry.root:
+            self.drop(entry)
+            entry.root, entry.digests = root, []
+
     def distrust(self, entry: Entry) -> None:
         """Withdraw all that is filed under an entry's prefixes. A NaN reaches the earlier tokens of its own chunk."""
         entry.private = True
@@ -159,7 +166,7 @@ class CacheManager:
 
     def fork(self, parent: Entry, child: Entry) -> None:
         """Let a new entry share what it can of `parent`, for which no step may be in flight."""
-        length = parent.length
+        length, child.root = parent.length, parent.root
         if length > len(child.tokens):
             length = 0 if self.slot_count else len(child.tokens) // self.page_size * self.page_size
         if not length:
@@ -207,7 +214,7 @@ class CacheManager:
         """Short of the last token, which has to run to give logits."""
         hits = []
         for index in range((len(entry.tokens) - 1) // self.page_size):
-            extend_chain(entry.digests, entry.tokens, index + 1, self.page_size)
+            extend_chain(entry.digests, entry.tokens, index + 1, self.page_size, entry.root)
             if (page := self.pool.by_digest.get(entry.digests[index])) is None:
                 break
             hits.append(page)

@@ -125,6 +125,7 @@ class InferenceEngine:
             chosen = requests.with_rules(chosen, sequence.tokens[max(sequence.delivered - 16, 0) : sequence.delivered])
             last = sequence.run.options if sequence.run else None
             same = last is not None and last.sampling == chosen.sampling and not (last.rules or chosen.rules)
+            same = same and sequence.cache.root == requests.adapters.find(chosen.adapter).identity
             requests.settle(sequence, keep_ahead=same)
             run = requests.new_run(sequence, chosen)
             requests.loop.start(run)
@@ -172,11 +173,11 @@ class InferenceEngine:
         """
         return run_batch(self._ready(), prompts, options, progress)
 
-    def score(self, text_or_ids: Prompt) -> "numpy.ndarray":
+    def score(self, text_or_ids: Prompt, adapter: str | None = None) -> "numpy.ndarray":
         """The log-probability of each token but the first."""
         import numpy
 
-        scores = self.complete(text_or_ids, max_new_tokens=0, prompt_logprobs=True).prompt_logprobs
+        scores = self.complete(text_or_ids, max_new_tokens=0, prompt_logprobs=True, adapter=adapter).prompt_logprobs
         return numpy.array(scores, dtype=numpy.float32)
 
     def beam_search(
@@ -184,6 +185,20 @@ class InferenceEngine:
     ) -> list[Completion]:
         """`width` completions, best first by their log-probability over length ** length_penalty."""
         return run_beams(self._ready(), prompt, width, max_new_tokens, length_penalty)
+
+    def add_adapter(self, name: str, path: str | Path) -> None:
+        """Load a PEFT LoRA folder or hub id, for the option `adapter=name`. It replaces an idle one of that name."""
+        adapter = self._ready().adapters.read(name, path)
+        with self._inside() as requests:
+            requests.adapters.add(name, adapter)
+
+    def remove_adapter(self, name: str) -> None:
+        """Refused while a request is using it."""
+        with self._inside() as requests:
+            requests.adapters.remove(name)
+
+    def list_adapters(self) -> list[str]:
+        return list(self._ready().adapters.loaded)
 
     def serve(self, host: str = "127.0.0.1", port: int = 8000, **settings: Any) -> "Server":
         """Answer OpenAI's API in the background, until the result or the engine is closed. `Server` lists settings."""
@@ -215,7 +230,7 @@ class InferenceEngine:
         return describe_engine(self._name, requests, len(self._sequences))
 
     def memory(self) -> Memory:
-        return describe_memory(self._ready().loop)
+        return describe_memory(self._ready())
 
     @property
     def _state(self) -> str:

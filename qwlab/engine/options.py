@@ -35,8 +35,9 @@ _NAMES = (
     "prompt_logprobs",
     "thinking_budget",
     "json_schema",
+    "adapter",
 )
-_NOT_YET = ("adapter", "probes", "steer")
+_NOT_YET = ("probes", "steer")
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Options:
     thinking_budget: int | None = None
     json_schema: dict[str, Any] | None = None
     rules: Rules | None = None  # those two and the choice of tools, compiled for a prompt
+    adapter: str | None = None
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,7 @@ class Defaults:
             _flag("prompt_logprobs", values.get("prompt_logprobs", False)),
             whole("thinking_budget", values["thinking_budget"], 0) if "thinking_budget" in values else None,
             read_schema(values["json_schema"]) if "json_schema" in values else None,
+            adapter=values.get("adapter"),
         )
 
     def token_ids(self, ids: Any, name: str) -> list[int]:

@@ -3,7 +3,6 @@
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from qwlab.engine.loop import Loop
 from qwlab.engine.requests import Requests
 from qwlab.report import GIB, Report
 
@@ -27,6 +26,7 @@ class Status(Report):
     running: int = 0
     waiting: int = 0
     admitting: bool = False  # False between the high watermark and the low one
+    adapters: tuple[str, ...] = ()
 
     def headline(self) -> str:
         return f"{self.model}: {self.state}"
@@ -43,7 +43,7 @@ class Status(Report):
 class DeviceMemory:
     device: str
     budget_bytes: int | None
-    parts: dict[str, int]  # set aside at start-up, so they do not change
+    parts: dict[str, int]  # set aside at start-up, so only "adapters" changes
     pages: int
     running_pages: int
     evictable_pages: int  # of parked sequences and cached prefixes
@@ -114,12 +114,14 @@ def describe_engine(name: str, requests: Requests, sequences: int) -> Status:
         running=len(scheduler.running),
         waiting=len(scheduler.waiting),
         admitting=not (scheduler.paused and scheduler.running),
+        adapters=tuple(requests.adapters.loaded),
     )
 
 
-def describe_memory(loop: Loop) -> Memory:
+def describe_memory(requests: Requests) -> Memory:
     """Takes no lock, so that a display in another thread never waits for a step."""
-    plan, cache = loop.worker.plan, loop.scheduler.cache
+    loop, plan, cache = requests.loop, requests.plan, requests.cache
+    banks = {"adapters": requests.adapters.nbytes} if requests.adapters.loaded else {}
     device = DeviceMemory(
         "",
         plan.budget_bytes,
@@ -133,5 +135,5 @@ def describe_memory(loop: Loop) -> Memory:
         snapshot_bytes=len(cache.snapshots) * plan.parts["state"] // (plan.slots or 1),
     )
     plans = getattr(loop.worker, "plans", None) or {str(loop.worker.device): plan}  # a RankGroup has one for each rank
-    devices = tuple(replace(device, device=name, parts=dict(each.parts)) for name, each in plans.items())
+    devices = tuple(replace(device, device=name, parts=each.parts | banks) for name, each in plans.items())
     return Memory(devices, loop.config.high_watermark, loop.config.low_watermark)

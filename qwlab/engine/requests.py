@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from qwlab.cache.manager import CacheManager
+from qwlab.engine.adapters import Adapters
 from qwlab.engine.guide import ANSWERING, OPENING, THINKING, Grammar, Guide, Rules
 from qwlab.engine.loop import Loop
 from qwlab.engine.options import Defaults, Options
@@ -44,6 +45,7 @@ class Requests:
         self.loop, self.tokenizer, self.defaults = loop, tokenizer, defaults
         self.plan, self._positions = loop.worker.plan, loop.worker.model.spec.max_positions
         self.sessions, self._ids = Sessions(), ids
+        self.adapters = Adapters(loop)
 
     @property
     def cache(self) -> CacheManager:
@@ -130,6 +132,7 @@ class Requests:
 
     def options(self, given: Mapping[str, Any], seed: int) -> Options:
         options = self.defaults.options(given, seed)
+        self.adapters.find(options.adapter)
         if options.stop and not self.tokenizer.available:
             raise RequestError("Stop strings need a tokenizer, and this model has none. Use stop_token_ids.")
         if (options.json_schema, options.thinking_budget) != (None, None) and not self.tokenizer.available:
@@ -139,6 +142,7 @@ class Requests:
     def submit(self, request: Request, on_finish: Callable[[], None] | None = None) -> Reply:
         """Queue a sequence that nobody else knows. When it ends it is freed, or kept for its session."""
         sequence, session_id = self.new_sequence(request.tokens), request.session_id
+        sequence.cache.root = self.adapters.find(request.options.adapter).identity
         if session_id is not None and not self.loop.eager:
             self.sessions.resume(session_id, sequence, self.cache)
 
@@ -163,6 +167,8 @@ class Requests:
     def new_run(self, sequence: Sequence, options: Options) -> Run:
         start = sequence.delivered
         run = Run(sequence, options, start, min(start + options.max_new_tokens, self.plan.max_sequence_length))
+        run.adapter, identity, _ = self.adapters.find(options.adapter)
+        self.cache.reroot(sequence.cache, identity)
         if options.stop:
             text = TextStream(self.tokenizer, options.stop, sequence.tokens[max(start - 8, 0) : start])
 

@@ -54,6 +54,7 @@ class Scheduler:
         self._add_snapshots(rows)
         cache = self.cache
         step = Step(list(rows.values()), cache.page_copies, cache.slot_copies)
+        step.adapted = any(run.adapter for run in rows)
         cache.page_copies, cache.slot_copies = [], []
         return step, list(rows)
 
@@ -141,7 +142,7 @@ class Scheduler:
             sampling, cut, run.seated = run.options.sampling, sequence.prompt_length, True
             history = sequence.tokens if sampling.adjusts_logits else []
             slot, masked = sequence.cache.slot or 0, run.guide is not None
-            row.seating = Seating(sampling, run.limit, slot, history[:cut], history[cut:], masked)
+            row.seating = Seating(sampling, run.limit, slot, history[:cut], history[cut:], masked, run.adapter)
         return row
 
     def _send_pages(self, run: Run, row: Row) -> None:

@@ -37,6 +37,7 @@ class Run:
     ends_at: Callable[[int], bool] | None = None  # told each token; True if a stop string is complete
     on_finish: Callable[["Run"], None] | None = None
     guide: Guide | None = None
+    adapter: int = 0  # its slot
 
     # While it has a seat. A step's row counts only if `stay` has not changed since it was scheduled.
     seat: int | None = None

@@ -123,6 +123,22 @@ def _download_gguf(repository: str, name: str, weights: bool) -> Path:
         raise _download_error(model, error) from error
 
 
+def download_files(repository: str, wanted: tuple[str, ...]) -> tuple[Path, list[str]]:
+    """The names of a repository's files and, if all of `wanted` are among them, a folder that holds those."""
+    import huggingface_hub as hub
+
+    try:
+        listing = hub.HfApi().model_info(repository, timeout=ANSWER_TIMEOUT_S)
+        names = [file.rfilename for file in listing.siblings or []]
+        complete = set(wanted) <= set(names)
+        return Path(hub.snapshot_download(repository, allow_patterns=list(wanted)) if complete else ""), names
+    except Exception as error:
+        found = [hub.try_to_load_from_cache(repository, name) for name in wanted]
+        if all(isinstance(path, str) for path in found):
+            return Path(str(found[0])).parent, list(wanted)
+        raise _download_error(repository, error) from error
+
+
 def _cached(model: str, weights: bool) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 

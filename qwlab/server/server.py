@@ -71,7 +71,7 @@ class Server:
             started, resources = Future[None](), stack.pop_all()
 
         async def serve() -> None:
-            api = Api(requests, self.model, getattr(engine, "list_adapters", list), access, mcp, max_queue)
+            api = Api(requests, self.model, engine.list_adapters, access, mcp, max_queue)
             try:
                 await self._serve(api, listener, started)
             finally:

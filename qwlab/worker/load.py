@@ -46,6 +46,7 @@ def load_worker(
                 torch.cuda.empty_cache()
                 held = comm.most(torch.cuda.memory_reserved(device) - before) + plan.parts["CUDA runtime"]
                 if (excess := held - (plan.budget_bytes or 0)) <= 0:
+                    worker.spare_bytes = (plan.budget_bytes or 0) - max(held, plan.total_bytes)
                     return worker
                 unforeseen += excess + 2**26
                 worker.close()

@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qwlab.loader.lora import Pairs
 from qwlab.memory import SCORE_SLICE, MemoryPlan
 from qwlab.model.decoder import Decoder
 from qwlab.ops import TORCH, Ops
 from qwlab.ops.attention import rope_table
 from qwlab.ops.types import NO_TOKEN, NOT_FINITE, Batch, Field
 from qwlab.step import CHUNK, ROUND, Result, Row, RowResult, Step
+from qwlab.worker.banks import install_banks
 from qwlab.worker.device import release_memory
 from qwlab.worker.graphs import Graphs, idle_words, shapes_for
 from qwlab.worker.inputs import Shape, flatten, is_single, unpack
@@ -52,6 +54,7 @@ class Worker:
         self._chosen = torch.zeros(lines, 2, dtype=torch.int32, device=self.device)
         self._speculator = Speculator(model, self.pools, self.tables.seats, plan)
         self.graphs: Graphs | None = None
+        self.spare_bytes: int | None = None  # what a GPU's budget has left after start-up
         if self.on_gpu:
             self._stream, self._workspace = torch.cuda.current_stream(self.device), torch.cuda.MemPool()
             # Every eager step carves its temporaries from this one block, so mixed sizes cannot make it grow.
@@ -77,6 +80,13 @@ class Worker:
             if self.model.comm.capturable:
                 self.graphs = Graphs(self.plan, self.device, partial(self.forward, ops=self.ops), self._rehearse)
                 self.graphs.capture(self.graphs.shapes)
+
+    def set_adapters(self, adapters: dict[int, Pairs]) -> int:
+        """All of them, by slot; no step may be in flight. Returns the bytes that they take."""
+        with self._running():
+            nbytes = install_banks(self.model, adapters, self.spare_bytes)
+        self.banks_changed()
+        return nbytes
 
     def banks_changed(self) -> None:
         """Graphs hold the addresses of the layers' adapter banks. Compile for the new ones, so that no step has to."""
