@@ -13,6 +13,7 @@ from qwlab.errors import (
     QwlabError,
     RequestError,
 )
+from qwlab.probes import MaskExperts, Probe, Reading, Readings, Steer
 
 __version__ = "0.1.0"
 __all__ = [
@@ -24,9 +25,14 @@ __all__ = [
     "DownloadError",
     "EngineError",
     "InferenceEngine",
+    "MaskExperts",
     "Piece",
+    "Probe",
     "QwlabError",
+    "Reading",
+    "Readings",
     "RequestError",
+    "Steer",
     "Timings",
     "plan",
 ]

@@ -153,6 +153,8 @@ def _divide(
     wanted = config.max_sequence_length or spec.max_positions
     position_bytes = spec.attention.rope.dims * 4
     seat_bytes = spec.vocab_size * 73 // 8 + 4 * (wanted // page_size + 128)  # logits, penalties, mask, page table
+    # Its steering vectors and masks, which are allocated on first use.
+    seat_bytes += len(spec.blocks) * (spec.hidden_size + (spec.experts.count if spec.experts else 0)) * itemsize
     if ranks > 1:
         seat_bytes += spec.vocab_size * 4  # the logits again, as they are gathered
     ceiling = (config.num_gpu_blocks or 2**40) * page_size

@@ -1,6 +1,9 @@
 """What the host and a worker say to each other. Plain Python values: the host never sees a tensor."""
 
+from array import array
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 CHUNK = 64  # tokens of a long row that the delta scan and attention take at once
 MAX_PROMPT_ROWS = 64  # in one step; each row ends a chunk early, and the workspace is planned for this many
@@ -43,6 +46,25 @@ class Seating:
     adapter: int = 0  # its slot, from 1
 
 
+class Tap(NamedTuple):
+    """A checked `Probe`, less its positions."""
+
+    kind: str
+    layers: tuple[int, ...]
+    top: int = 0  # of the lens
+    bins: range = range(0)  # of attention: their first positions. One more takes all from `bins.stop` on.
+
+
+Watches = Mapping[Tap, Sequence[int]]  # each one's positions, in order
+
+
+class Edit(NamedTuple):
+    """By layer: what is added to the residual stream, and the experts that may not be picked."""
+
+    vectors: dict[int, "array[float]"]
+    masks: dict[int, set[int]]
+
+
 @dataclass(slots=True)
 class Row:
     """One sequence's share of a step."""
@@ -61,6 +83,8 @@ class Row:
     allowed: bytes | None = None
     # Guesses at what follows the seat's last output; the draft head replaces them. A step's rows all have them or none.
     drafts: list[int] | None = None
+    edit: Edit | None = None  # comes with `seating`
+    watches: Watches | None = None  # within this row, whose `start` is then exact
 
     @property
     def n(self) -> int:
@@ -85,6 +109,7 @@ class RowResult:
     target_logprobs: list[float] | None = None
     failed: bool = False  # the logits were not finite
     target_top_logprobs: list[dict[int, float]] | None = None
+    readings: tuple[tuple[str, tuple[Any, ...]], ...] = ()  # a kind, and numpy arrays for its next positions
 
 
 @dataclass(slots=True)

@@ -47,16 +47,17 @@ class CacheManager:
         """The share of pages that running sequences hold; the others can all be evicted."""
         return self.pool.pinned / self.pool.size
 
-    def admit(self, entry: Entry, *, reuse: bool) -> int | None:
-        """Give an entry a slot and pages for all its tokens, starting from the longest cached prefix.
+    def admit(self, entry: Entry, *, reuse: bool, most: int | None = None) -> int | None:
+        """Give an entry a slot and pages for all its tokens, starting from the longest cached prefix, up to `most`.
 
         Returns how many tokens' pages matched, which may lie beyond any snapshot; or None if there is no room.
         """
-        self._rewind(entry, len(entry.tokens) - 1)
+        most = len(entry.tokens) - 1 if most is None else min(most, len(entry.tokens) - 1)
+        self._rewind(entry, most)
         hits: list[int] = []
         matched, snapshot = 0, None
         if reuse and self.reuse and not entry.length:
-            hits = self._match(entry)
+            hits = self._match(entry)[: most // self.page_size]
             matched = len(hits) * self.page_size
             while self.slot_count and hits and (snapshot := self.snapshots.get(entry.digests[len(hits) - 1])) is None:
                 hits.pop()

@@ -119,14 +119,14 @@ class InferenceEngine:
         with self._inside() as requests:
             sequence = self._find(seq_id)
             chosen = requests.options({**options, "max_new_tokens": max_new_tokens}, sequence.seed)
-            if chosen.logprobs is not None or chosen.prompt_logprobs:
-                raise RequestError("generate yields only ids. For log-probabilities use complete or stream.")
+            if chosen.logprobs is not None or chosen.prompt_logprobs or chosen.probes:
+                raise RequestError("generate yields only ids. For log-probabilities or probes use complete or stream.")
             requests.check_length(sequence.delivered, min(chosen.max_new_tokens, 1))
             chosen = requests.with_rules(chosen, sequence.tokens[max(sequence.delivered - 16, 0) : sequence.delivered])
             last = sequence.run.options if sequence.run else None
             same = last is not None and last.sampling == chosen.sampling and not (last.rules or chosen.rules)
             same = same and sequence.cache.root == requests.adapters.find(chosen.adapter).identity
-            requests.settle(sequence, keep_ahead=same)
+            requests.settle(sequence, keep_ahead=same and last is not None and last.edit == chosen.edit)
             run = requests.new_run(sequence, chosen)
             requests.loop.start(run)
             return TokenStream(requests.loop, run)
@@ -173,12 +173,12 @@ class InferenceEngine:
         """
         return run_batch(self._ready(), prompts, options, progress)
 
-    def score(self, text_or_ids: Prompt, adapter: str | None = None) -> "numpy.ndarray":
+    def score(self, text_or_ids: Prompt, adapter: str | None = None, steer: Any = None) -> "numpy.ndarray":
         """The log-probability of each token but the first."""
         import numpy
 
-        scores = self.complete(text_or_ids, max_new_tokens=0, prompt_logprobs=True, adapter=adapter).prompt_logprobs
-        return numpy.array(scores, dtype=numpy.float32)
+        reply = self.complete(text_or_ids, max_new_tokens=0, prompt_logprobs=True, adapter=adapter, steer=steer)
+        return numpy.array(reply.prompt_logprobs, dtype=numpy.float32)
 
     def beam_search(
         self, prompt: Prompt | Messages, width: int = 4, max_new_tokens: int = 64, length_penalty: float = 1.0

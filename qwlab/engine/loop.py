@@ -46,7 +46,7 @@ class Loop:
             if tokens[index] in stop_ids or (run.ends_at and run.ends_at(tokens[index])):
                 run.limit = index + 1
                 return self.finish(run, "stop")
-        if len(tokens) >= run.limit and not run.scoring:
+        if len(tokens) >= run.limit and not (run.scoring or run.recorder):
             return self.finish(run, "length")
         self.scheduler.waiting[run] = None
 
@@ -145,6 +145,8 @@ class Loop:
             return self.finish(run, "abort", keep=False)
         if row.tokens:
             cache.advance(sequence.cache, end)
+        if run.recorder:
+            run.recorder.add(outcome.readings, end)
         if outcome.target_logprobs:
             run.prompt_logprobs[row.start :] = outcome.target_logprobs
             run.prompt_top_logprobs[row.start :] = outcome.target_top_logprobs or ()

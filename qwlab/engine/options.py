@@ -11,7 +11,8 @@ from typing import Any
 
 from qwlab.engine.guide import Rules
 from qwlab.errors import RequestError
-from qwlab.step import MAX_STOP_IDS, MAX_TOP_LOGPROBS, SamplingParams
+from qwlab.probes import Probe
+from qwlab.step import MAX_STOP_IDS, MAX_TOP_LOGPROBS, Edit, SamplingParams, Watches
 from qwlab.text.grammar import read_schema
 
 DEFAULT_NEW_TOKENS = 4096
@@ -36,8 +37,9 @@ _NAMES = (
     "thinking_budget",
     "json_schema",
     "adapter",
+    "probes",
+    "steer",
 )
-_NOT_YET = ("probes", "steer")
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,9 @@ class Options:
     json_schema: dict[str, Any] | None = None
     rules: Rules | None = None  # those two and the choice of tools, compiled for a prompt
     adapter: str | None = None
+    probes: tuple[Probe, ...] = ()
+    watches: Watches | None = None  # those, placed on a prompt
+    edit: Edit | None = None  # from `steer`
 
 
 @dataclass(frozen=True)
@@ -65,8 +70,6 @@ class Defaults:
         """An option of None is one not given. `seed` serves if none is."""
         given = {name: value for name, value in given.items() if value is not None}
         for name in given:
-            if name in _NOT_YET:
-                raise RequestError(f"This release does not support the option {name}.")
             if name not in _NAMES:
                 close = difflib.get_close_matches(str(name), _NAMES, 1)
                 advice = f"did you mean {close[0]}?" if close else f"the options are {', '.join(_NAMES)}."

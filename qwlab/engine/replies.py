@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from qwlab.engine.sequence import Run
+from qwlab.probes import Readings
 from qwlab.text.parse import ReplyParser
 from qwlab.text.stream import TextStream
 from qwlab.text.tokenizer import Tokenizer
@@ -33,6 +34,7 @@ class Completion:
     top_logprobs: list[dict[int, float]] | None = field(default=None, repr=False)  # id to value, likeliest first
     prompt_logprobs: list[float] | None = field(default=None, repr=False)  # of each prompt token but the first
     error: str | None = None  # why an item of a batch has finish_reason "abort"
+    probes: Readings | None = field(default=None, repr=False, compare=False)
 
     def __str__(self) -> str:
         return self.text
@@ -99,6 +101,7 @@ class Reply:
             top_logprobs=None if asked is None else run.top_logprobs,
             prompt_logprobs=run.prompt_logprobs if run.options.prompt_logprobs else None,
             error=str(run.error) if run.error else None,
+            probes=run.recorder.readings(run.sequence.tokens) if run.recorder else None,
         )
 
     def _finish_reason(self) -> str:

@@ -10,6 +10,7 @@ from qwlab.engine.adapters import Adapters
 from qwlab.engine.guide import ANSWERING, OPENING, THINKING, Grammar, Guide, Rules
 from qwlab.engine.loop import Loop
 from qwlab.engine.options import Defaults, Options
+from qwlab.engine.probes import Recorder, place_probes, read_probes, read_steer
 from qwlab.engine.replies import Reply
 from qwlab.engine.sequence import Run, Sequence, new_seed
 from qwlab.engine.sessions import Sessions
@@ -45,7 +46,7 @@ class Requests:
         self.loop, self.tokenizer, self.defaults = loop, tokenizer, defaults
         self.plan, self._positions = loop.worker.plan, loop.worker.model.spec.max_positions
         self.sessions, self._ids = Sessions(), ids
-        self.adapters = Adapters(loop)
+        self.adapters, self._spec = Adapters(loop), loop.worker.model.spec
 
     @property
     def cache(self) -> CacheManager:
@@ -91,7 +92,7 @@ class Requests:
             if misplaced := [name for name, value in zip(CHAT_OPTIONS, extras, strict=True) if value is not None]:
                 raise RequestError(f"{misplaced[0]} needs a list of messages rather than a plain prompt.")
             tokens = self.prompt_ids(prompt, reply=reply)
-            return Request(tokens, self.with_rules(options, tokens))
+            return Request(tokens, self.with_rules(self._watch(options, len(tokens)), tokens))
         if not isinstance(session_id, str | int | None):
             raise RequestError(f"session_id must be a string or a number, not {type(session_id).__name__}.")
         functions, mode = choose_tools(tools, tool_choice)
@@ -103,7 +104,14 @@ class Requests:
         tokens = self.prompt_ids(rendered.tokens, reply=reply)
         grammar = reply_grammar(options.json_schema, functions, mode, rendered.call_format)
         options = self._compile(options, grammar, rendered.thinking_open, rendered.may_think)
-        return Request(tokens, options, rendered.marks, parser, session_id)
+        session_id = None if options.edit else session_id  # an edited turn neither reads nor replaces its cache
+        return Request(tokens, self._watch(options, len(tokens)), rendered.marks, parser, session_id)
+
+    def _watch(self, options: Options, prompt: int) -> Options:
+        if not options.probes:
+            return options
+        limit = min(prompt + options.max_new_tokens, self.plan.max_sequence_length)
+        return replace(options, watches=place_probes(options.probes, prompt, limit, self._spec))
 
     def with_rules(self, options: Options, prompt: list[int]) -> Options:
         """For a plain prompt, whose reply is all text: it thinks before its JSON only if the prompt opened <think>."""
@@ -133,6 +141,9 @@ class Requests:
     def options(self, given: Mapping[str, Any], seed: int) -> Options:
         options = self.defaults.options(given, seed)
         self.adapters.find(options.adapter)
+        if "probes" in given or "steer" in given:
+            probes, edit = read_probes(given.get("probes"), self._spec), read_steer(given.get("steer"), self._spec)
+            options = replace(options, probes=probes, edit=edit)
         if options.stop and not self.tokenizer.available:
             raise RequestError("Stop strings need a tokenizer, and this model has none. Use stop_token_ids.")
         if (options.json_schema, options.thinking_budget) != (None, None) and not self.tokenizer.available:
@@ -178,6 +189,7 @@ class Requests:
 
             run.ends_at = ends_at
         run.guide = Guide(options.rules) if options.rules else None
+        run.recorder = Recorder(options.watches, self._spec) if options.watches else None
         return run
 
     def settle(self, sequence: Sequence, *, keep_ahead: bool = False) -> None:
@@ -198,7 +210,8 @@ class Requests:
         self.loop.drain()
         child = self.new_sequence(parent.tokens[: parent.delivered])
         child.prompt_length = parent.prompt_length
-        self.cache.fork(parent.cache, child.cache)
+        if not (parent.run and parent.run.options.edit):
+            self.cache.fork(parent.cache, child.cache)
         return child
 
     def free(self, sequence: Sequence) -> None:

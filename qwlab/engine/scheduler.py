@@ -66,7 +66,7 @@ class Scheduler:
             self._seats.append(run.seat)
             run.seat, run.stay, self._refused = None, run.stay + 1, None
             self.cache.park(run.sequence.cache)
-        if not keep:
+        if not keep or run.options.edit:  # a later run may have another edit, or none
             self.cache.drop(run.sequence.cache)
 
     def requeue(self, run: Run) -> None:
@@ -101,12 +101,14 @@ class Scheduler:
         if run is None or run is self._refused or self.paused or not self._seats:
             return None
         entry, length = run.sequence.cache, len(run.sequence.tokens)
-        if run.scoring:
-            self.cache.drop(entry)  # a cached position has no logits
-        matched = self.cache.admit(entry, reuse=not (run.scoring or self.private))
+        if afresh := run.scoring or run.options.edit:
+            self.cache.drop(entry)  # a cached position has no logits, and was not edited
+        probed = run.recorder.next_position() if run.recorder else None
+        matched = self.cache.admit(entry, reuse=not (afresh or self.private), most=probed)
         if matched is None:
             self._refused = run
             return None
+        entry.private |= run.options.edit is not None
         del self.waiting[run]
         self.running.append(run)
         run.seat, run.seated, run.pages_sent, run.mask_sent = self._seats.pop(), False, 0, None
@@ -120,6 +122,8 @@ class Scheduler:
 
     def _piece_end(self, run: Run, room: int) -> int:
         end, lengths = min(run.prompt_end, run.scheduled + room), run.snapshot_lengths
+        if run.recorder and (at := run.recorder.next_position(run.scheduled, "state")) is not None:
+            end = min(end, at + 1)  # a state is only seen at the end of a row
         return min(end, lengths[MAX_ROW_SNAPSHOTS - 1]) if len(lengths) > MAX_ROW_SNAPSHOTS else end
 
     def _row(self, run: Run, tokens: list[int] | None) -> Row:
@@ -133,6 +137,8 @@ class Scheduler:
             self.guides.append(run.guide)
             if run.guide.mask is not run.mask_sent:
                 row.allowed = run.mask_sent = run.guide.mask
+        if run.recorder:
+            row.watches = run.recorder.within(row.start, run.scheduled)
         if tokens is None:
             return row
         row.sample = run.scheduled == run.prompt_end < run.limit
@@ -143,6 +149,7 @@ class Scheduler:
             history = sequence.tokens if sampling.adjusts_logits else []
             slot, masked = sequence.cache.slot or 0, run.guide is not None
             row.seating = Seating(sampling, run.limit, slot, history[:cut], history[cut:], masked, run.adapter)
+            row.edit = run.options.edit
         return row
 
     def _send_pages(self, run: Run, row: Row) -> None:
@@ -153,6 +160,9 @@ class Scheduler:
         """If every row is decoding freely, and enough of their drafts are likely to be accepted."""
         if self.private or any(row.tokens or run.guide for run, row in rows.items()):
             return
+        for run, row in rows.items():
+            if run.options.edit or (run.recorder and run.recorder.next_position(row.start) is not None):
+                return
         blank, drafts, gain = [0] * (ROUND - 1), {}, 0.0
         for run, row in rows.items():
             if found := run.drafter.propose(run.sequence.tokens, row.start) if self._ngrams else blank:

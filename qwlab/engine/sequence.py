@@ -9,6 +9,7 @@ from qwlab.cache.manager import Entry
 from qwlab.engine.drafts import Drafter
 from qwlab.engine.guide import Guide
 from qwlab.engine.options import Options
+from qwlab.engine.probes import Recorder
 from qwlab.errors import QwlabError
 
 _SEEDS = random.SystemRandom()
@@ -38,6 +39,7 @@ class Run:
     on_finish: Callable[["Run"], None] | None = None
     guide: Guide | None = None
     adapter: int = 0  # its slot
+    recorder: Recorder | None = None
 
     # While it has a seat. A step's row counts only if `stay` has not changed since it was scheduled.
     seat: int | None = None

@@ -38,6 +38,8 @@ class Decoder(nn.Module):
         h = F.embedding(batch.tokens, self.embedding)
         for block, cache in zip(self.blocks, caches, strict=True):
             h = block(h, ops, batch, cache)
+            if batch.taps:
+                h = batch.taps.end_block(h)
         return h
 
     def logits(self, h: Tensor, ops: Ops, out: Tensor | None = None) -> Tensor:

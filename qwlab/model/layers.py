@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from qwlab.model.comm import ALONE, Comm
 from qwlab.ops import Ops
 from qwlab.ops.attention import split_heads
+from qwlab.ops.delta import split_inputs
 from qwlab.ops.types import Batch, Pages, Slots
 from qwlab.ops.weights import (
     AttentionWeights,
@@ -52,6 +53,8 @@ class Attention(Part):
     def forward(self, h: Tensor, residual: Tensor | None, ops: Ops, batch: Batch, pages: Pages) -> Tensor:
         qkv = self.project("qkv", h, ops, batch, norm=self.weights.norm)
         q = ops.rotate_and_store(qkv, self.weights, self.spec, pages, batch)
+        if batch.taps:
+            batch.taps.see("attention", q)
         gate = split_heads(qkv, self.spec)[1] if self.spec.gated else None
         return self.project("out", ops.attend(q, gate, pages, batch), ops, batch, residual=residual)
 
@@ -63,6 +66,8 @@ class DeltaNet(Part):
 
     def forward(self, h: Tensor, residual: Tensor | None, ops: Ops, batch: Batch, slots: Slots) -> Tensor:
         x = self.project("inputs", h, ops, batch, norm=self.weights.norm)
+        if batch.taps:
+            batch.taps.see("decay", split_inputs(x, self.spec)[3])
         y = h.new_empty(len(h), self.spec.value_heads * self.spec.value_dim)
         if batch.singles:
             ops.delta_step(x, self.weights, self.spec, slots, batch, y)
@@ -88,10 +93,15 @@ class Experts(Part):
 
     def forward(self, h: Tensor, residual: Tensor | None, ops: Ops, batch: Batch) -> Tensor:
         inputs = self.adapt("inputs", h, ops, batch, norm=self.weights.norm)
-        if inputs is None and batch.adapters is not None and "shared_down" in self.banks:
+        taps, width = batch.taps if batch.taps and batch.taps.routes else None, 2 * self.spec.shared_width
+        if inputs is None and (taps or (batch.adapters is not None and "shared_down" in self.banks)):
             inputs = h.new_zeros(len(h), sum(part.shape[0] for part in self.weights.inputs.parts))
+        if taps and inputs is not None:
+            taps.mask(logits := inputs[:, width : width + self.spec.count])
         out = ops.moe(h, self.weights, self.spec, residual=residual, inputs=inputs)
-        if inputs is None or not (width := 2 * self.spec.shared_width):
+        if taps:
+            taps.see("routing", logits)
+        if inputs is None or not width:
             return out
         mix = inputs[:, width + self.spec.count]
         return cast(Tensor, self.adapt("shared_down", inputs[:, :width], ops, batch, gated=True, mix=mix, residual=out))

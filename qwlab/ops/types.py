@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -73,6 +73,21 @@ class RowView(NamedTuple):
     chunks: list[list[int]]
 
 
+class Taps(Protocol):
+    """Where probes and edits meet one pass through the layers."""
+
+    routes: bool  # whether the routers' logits are wanted
+
+    def see(self, kind: str, x: Tensor) -> None:
+        """What a kind of probe is made from, [tokens, ...]. It may be kept, so it must not change afterwards."""
+
+    def mask(self, logits: Tensor) -> None:
+        """Add to a router's logits [tokens, experts], in place."""
+
+    def end_block(self, h: Tensor) -> Tensor:
+        """The residual stream for the next block."""
+
+
 @dataclass(frozen=True)
 class Batch:
     """A step's tokens, flat: first `singles` rows of one token each, then the long rows."""
@@ -89,6 +104,7 @@ class Batch:
     # Above 1, the singles form rows of this many drafted tokens, the last of which may be padding.
     width: int = 1
     adapters: Tensor | None = None  # [tokens]: slots, 0 for none. None if no row has an adapter.
+    taps: Taps | None = None
 
     @cached_property
     def rows(self) -> list[RowView]:

@@ -17,6 +17,9 @@ class Shape(NamedTuple):
     sampled: int
     width: int = 1  # singles a row
     adapted: bool = False
+    probed: bool = False  # it leaves what probes are made from in their buffers
+    steered: bool = False
+    masked: bool = False  # some row has masks on experts
 
     @property
     def lengths(self) -> list[int]:

@@ -1,7 +1,7 @@
 """One device's model, pools and graphs. `submit` never waits for a GPU; `collect` does."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -22,6 +22,7 @@ from qwlab.worker.device import release_memory
 from qwlab.worker.graphs import Graphs, idle_words, shapes_for
 from qwlab.worker.inputs import Shape, flatten, is_single, unpack
 from qwlab.worker.pools import Pools
+from qwlab.worker.probes import Job, Prober
 from qwlab.worker.seats import SeatTables, upload
 from qwlab.worker.speculate import Speculator
 
@@ -38,6 +39,7 @@ class Pending:
     scores: dict[int, list[Tensor]] = field(default_factory=dict)
     events: list[torch.cuda.Event] = field(default_factory=list)
     host_ms: float = 0.0
+    jobs: Sequence[Job] = ()
 
 
 class Worker:
@@ -53,6 +55,7 @@ class Worker:
         self._logits = torch.empty(lines, spec.vocab_size, dtype=torch.float32, device=self.device)
         self._chosen = torch.zeros(lines, 2, dtype=torch.int32, device=self.device)
         self._speculator = Speculator(model, self.pools, self.tables.seats, plan)
+        self._prober = Prober(model, self.pools, self.tables.seats)
         self.graphs: Graphs | None = None
         self.spare_bytes: int | None = None  # what a GPU's budget has left after start-up
         if self.on_gpu:
@@ -106,17 +109,19 @@ class Worker:
             self._mark(pending)
             self.pools.copy(step)
             self.tables.update(rows)
-            if self.graphs and not eager and not any(row.targets for row in rows):
+            pending.jobs, shape = self._prober.prepare(rows, order, shape)
+            if self.graphs and not eager and (shape.probed or not pending.jobs) and not any(r.targets for r in rows):
                 pending.graphed = self.graphs.replay(inputs, shape) is not None
             top = max(row.top_logprobs if row.sample else 0 for row in rows)
-            if not eager and (top or not pending.graphed):
+            if not eager and (top or pending.jobs or not pending.graphed):
                 stack.enter_context(self._in_workspace())
             if not pending.graphed:
-                h = self.forward(upload(inputs.pack(shape), self.device), shape, ops)
+                h = self.forward(upload(inputs.pack(shape), self.device), shape, ops, pending.jobs)
                 for index, row, mine in zip(order, rows, h.split([row.n for row in rows]), strict=True):
                     if row.targets:
                         scores = self._score(mine, row.targets, row.top_logprobs, ops)
                         pending.scores[index] = [self._to_host(tensor) for tensor in scores]
+            self._prober.finish(pending.jobs, pending.graphed, ops)
             if count := len(inputs.sampled):
                 pending.chosen = self._to_host(self._chosen[:count])
             if top:
@@ -152,6 +157,8 @@ class Worker:
                 lines = zip(best[1].tolist(), best[0].tolist(), strict=True)
                 results[index].target_top_logprobs = [dict(zip(*line, strict=True)) for line in lines]
             results[index].failed |= bool(scores.isnan().any())
+        for job in pending.jobs:
+            job.deliver(results)
         return Result(results, device_ms, pending.graphed)
 
     def close(self) -> None:
@@ -161,7 +168,7 @@ class Worker:
         vars(self).clear()
         release_memory()
 
-    def forward(self, words: Tensor, shape: Shape, ops: Ops) -> Tensor:
+    def forward(self, words: Tensor, shape: Shape, ops: Ops, jobs: Sequence[Job] = ()) -> Tensor:
         """From packed inputs to the next tokens. Returns the residual stream."""
         tokens, positions, seat_ids, spans, chunks, sampled = unpack(words, shape)
         seats = self.tables.seats
@@ -170,6 +177,8 @@ class Worker:
         batch = Batch(tokens, positions, seat_ids, slots, seats.pages, self._rope, shape.singles, spans, chunks)
         if shape.adapted:
             batch = replace(batch, adapters=seats.table[:, Field.ADAPTER][seat_ids])
+        if jobs or shape.probed or shape.steered or shape.masked:
+            batch = replace(batch, taps=self._prober.taps(shape, seat_ids, jobs, ops))
         logits, chosen = self._logits[: shape.sampled], self._chosen[: shape.sampled]
         if shape.width > 1:
             return self._speculator.run(batch, ops, logits, chosen)

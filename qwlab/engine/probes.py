@@ -1,0 +1,200 @@
+"""The options `probes` and `steer`: checked against the model, and a run's readings gathered as its steps return."""
+
+import math
+from array import array
+from bisect import bisect_left
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from qwlab.engine.options import real, whole
+from qwlab.errors import RequestError
+from qwlab.probes import KINDS, MaskExperts, Probe, Reading, Readings, Steer
+from qwlab.report import GIB
+from qwlab.spec import ModelSpec
+from qwlab.step import MAX_TOP_LOGPROBS, Edit, Tap, Watches
+
+MOST_BYTES = GIB  # of one request's readings
+MOST_BINS = 1024
+MOST_STATES = 1024  # positions of the prompt for a state probe, each of which ends a step
+_NAMED = {"all": slice(None), "prompt": slice(None), "reply": slice(-1, None)}
+
+
+def read_probes(given: Any, spec: ModelSpec) -> tuple[Probe, ...]:
+    """With layers as a tuple, and positions as a name, a slice or a tuple."""
+    probes: dict[str, Probe] = {}
+    for item in _items(given):
+        probe = Probe(item) if isinstance(item, str) else item
+        if not isinstance(probe, Probe):
+            raise RequestError(f"probes takes Probe objects or the names of kinds; got {item!r:.80}.")
+        if not isinstance(probe.kind, str) or probe.kind not in KINDS:
+            raise RequestError(f"{probe.kind!r:.40} is not a kind of probe; the kinds are {', '.join(KINDS)}.")
+        if probe.kind in probes:
+            raise RequestError(f"There are two {probe.kind} probes. Give one, with all the layers and positions.")
+        positions = probe.positions
+        if isinstance(positions, str) and positions not in _NAMED:
+            raise RequestError(f"positions must be {', '.join(_NAMED)}, or numbers; got {positions!r:.40}.")
+        probes[probe.kind] = replace(
+            probe,
+            layers=_layers(probe.layers, KINDS[probe.kind][0], spec, f"The {probe.kind} probe"),
+            positions=positions if isinstance(positions, str) else _indices("position", positions, spec.max_positions),
+            top=whole("top", probe.top, 1, min(MAX_TOP_LOGPROBS, spec.vocab_size)),
+            bins=whole("bins", probe.bins, 1, MOST_BINS),
+        )
+    return tuple(probes.values())
+
+
+def place_probes(probes: tuple[Probe, ...], prompt: int, limit: int, spec: ModelSpec) -> Watches:
+    """For a prompt of this length, in a sequence that may reach `limit`. A reply's last token is never run."""
+    watches, size = {}, 0
+    for probe in probes:
+        assert isinstance(probe.layers, tuple)
+        tap, positions = Tap(probe.kind, probe.layers), _positions(probe, prompt, max(limit - 1, prompt))
+        if probe.kind == "lens":
+            tap = tap._replace(top=probe.top)
+        if probe.kind == "attention":
+            tap = tap._replace(bins=range(0, prompt, -(-prompt // probe.bins)))
+        if probe.kind == "state" and (count := bisect_left(positions, prompt)) > MOST_STATES:
+            raise RequestError(
+                f"The state probe asks for {count:,} positions of the prompt, and the limit is {MOST_STATES:,}, since "
+                f"each takes a step. Try positions=slice(0, None, {-(-prompt // MOST_STATES)})."
+            )
+        size += len(positions) * math.prod(_shape(tap, spec)) * (8 if tap.kind in ("routing", "lens") else 4)
+        watches[tap] = positions
+    if size > MOST_BYTES:
+        raise RequestError(
+            f"The probes could record {size / GIB:,.2f} GiB, and the limit for a request is {MOST_BYTES / GIB:g} GiB. "
+            "Ask for fewer layers or positions, or lower max_new_tokens."
+        )
+    return watches
+
+
+def read_steer(given: Any, spec: ModelSpec) -> Edit | None:
+    """Vectors for one layer add up, and masks join."""
+    vectors: dict[int, list[float]] = {}
+    masks: dict[int, set[int]] = {}
+    for item in _items(given):
+        if isinstance(item, Steer):
+            vector = _vector(item, spec.hidden_size)
+            for layer in _layers(item.layers, None, spec, "Steer"):
+                vectors[layer] = [*map(sum, zip(vectors[layer], vector, strict=True))] if layer in vectors else vector
+        elif isinstance(item, MaskExperts):
+            layers = _layers(item.layers, "experts", spec, "MaskExperts")
+            assert spec.experts
+            count, picks = spec.experts.count, spec.experts.picks
+            experts = {whole("An expert", expert, 0, count - 1) for expert in _items(item.experts)}
+            for layer in layers if experts else ():
+                masks[layer] = masks.get(layer, set()) | experts
+                if (left := count - len(masks[layer])) < picks:
+                    raise RequestError(f"The masks leave layer {layer} {left} experts, and a token picks {picks}.")
+        else:
+            raise RequestError(f"steer takes Steer and MaskExperts objects; got {item!r:.80}.")
+    if not (vectors or masks):
+        return None
+    return Edit({layer: array("f", vector) for layer, vector in vectors.items()}, masks)
+
+
+class Recorder:
+    """One run's readings. A position that is computed again after a preemption is not recorded again."""
+
+    def __init__(self, watches: Watches, spec: ModelSpec) -> None:
+        self._watches, self._spec = watches, spec
+        self._pieces: dict[str, list[tuple[Any, ...]]] = {tap.kind: [] for tap in watches}
+        self._done = 0  # every position before this has come back
+
+    def next_position(self, start: int = 0, kind: str | None = None) -> int | None:
+        """The first from `start` on that is still to be recorded."""
+        start = max(start, self._done)
+        lists = (positions for tap, positions in self._watches.items() if kind in (None, tap.kind))
+        return min((each[bisect_left(each, start)] for each in lists if each[-1] >= start), default=None)
+
+    def within(self, start: int, end: int) -> Watches:
+        start = max(start, self._done)
+        cut = ((tap, each[bisect_left(each, start) : bisect_left(each, end)]) for tap, each in self._watches.items())
+        return {tap: positions for tap, positions in cut if positions}
+
+    def add(self, pieces: Iterable[tuple[str, tuple[Any, ...]]], end: int) -> None:
+        self._done = max(self._done, end)
+        for kind, arrays in pieces:
+            self._pieces[kind].append(arrays)
+
+    def readings(self, tokens: list[int]) -> Readings:
+        return Readings(self._reading(tap, tokens) for tap in self._watches)
+
+    def _reading(self, tap: Tap, tokens: list[int]) -> Reading:
+        import numpy
+
+        pieces = self._pieces[tap.kind]
+        if not pieces:
+            nothing = numpy.empty((0, *_shape(tap, self._spec)), numpy.float32)
+            pieces.append((nothing, nothing.astype(numpy.int32)) if tap.kind in ("routing", "lens") else (nothing,))
+        if len(pieces) > 1:
+            pieces[:] = [tuple(map(numpy.concatenate, zip(*pieces, strict=True)))]
+        values, *ids = pieces[0]
+        positions, edges = list(self._watches[tap][: len(values)]), [*tap.bins, tap.bins.stop] if tap.bins else None
+        seen = [tokens[position] for position in positions]
+        return Reading(tap.kind, list(tap.layers), positions, seen, values, ids[0] if ids else None, edges)
+
+
+def _shape(tap: Tap, spec: ModelSpec) -> tuple[int, ...]:
+    """Of one position's values."""
+    if tap.kind == "attention":
+        return len(tap.layers), spec.attention.heads, len(tap.bins) + 1
+    if tap.kind == "routing" and spec.experts:
+        return len(tap.layers), spec.experts.picks
+    if tap.kind in ("decay", "state") and spec.delta:
+        return len(tap.layers), spec.delta.value_heads
+    return len(tap.layers), tap.top or spec.hidden_size
+
+
+def _items(given: Any) -> list[Any]:
+    """One thing or several, which may be in an array or a tensor."""
+    given = given.tolist() if hasattr(given, "tolist") else given
+    several = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping)
+    if several and iter(given) is given:
+        raise RequestError("Give a list rather than an iterator, which the first request would use up.")
+    return [] if given is None else list(given) if several else [given]
+
+
+def _indices(name: str, given: Any, count: int) -> slice | tuple[int, ...]:
+    if isinstance(given, slice):
+        ends = (None if end is None else whole(f"A {name}", end, -(2**31), 2**31) for end in (given.start, given.stop))
+        return slice(*ends, whole(f"The step between {name}s", 1 if given.step is None else given.step, 1))
+    if isinstance(given, range) and given:
+        _indices(name, [given[0], given[-1]], count)  # before a huge one is written out
+    return tuple(whole(f"A {name}", index, -count, count - 1) for index in _items(given))
+
+
+def _layers(given: Any, part: str | None, spec: ModelSpec, who: str) -> tuple[int, ...]:
+    count = len(spec.blocks)
+    able = [layer for layer, block in enumerate(spec.blocks) if part in (None, block.mixer, block.ffn)]
+    if not able:
+        raise RequestError(f"{who} needs {part} layers, and this model has none.")
+    indices = _indices("layer", slice(None) if given is None else given, count)
+    layers = {*range(count)[indices]} & {*able} if isinstance(indices, slice) else {i % count for i in indices}
+    if not layers or not layers <= {*able}:
+        raise RequestError(f"{who} can take the layers {', '.join(map(str, able))}; got {given!r:.80}.")
+    return tuple(sorted(layers))
+
+
+def _positions(probe: Probe, prompt: int, end: int) -> Sequence[int]:
+    given = _NAMED[probe.positions] if isinstance(probe.positions, str) else probe.positions
+    positions: Sequence[int]
+    if isinstance(given, slice):
+        start, stop = (max(at + prompt, 0) if at and at < 0 else at for at in (given.start, given.stop))
+        positions = range(prompt if probe.positions == "prompt" else end)[start : stop : given.step]
+    else:
+        positions = sorted({at + prompt if at < 0 else at for at in _items(given)})
+    if not positions or positions[0] < 0 or positions[-1] >= end:
+        raise RequestError(
+            f"The {probe.kind} probe's positions must lie from 0 to {end - 1:,}, which are all that this request runs, "
+            f"or from -{prompt:,} to -1 in its prompt; got {given!r:.80}."
+        )
+    return positions
+
+
+def _vector(steer: Steer, size: int) -> list[float]:
+    strength, values = real("strength", steer.strength, -1e9, 1e9), _items(steer.vector)
+    if len(values) != size:
+        raise RequestError(f"A steering vector must be flat, with {size:,} numbers; this has length {len(values):,}.")
+    return [strength * real("A value of a steering vector", value, -1e9, 1e9) for value in values]

@@ -1,0 +1,53 @@
+"""From a layer's tensors to what a probe keeps of them, in bounded memory and without reading the device."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qwlab.memory import SCORE_SLICE
+from qwlab.model.decoder import Decoder
+from qwlab.ops import Ops
+
+QUERIES_AT_ONCE, KEYS_AT_ONCE = 32, 8192  # with 16 heads, 16 MiB of scores
+
+
+def attention_mass(q: Tensor, positions: Tensor, length: int, keys: Tensor, pages: Tensor, bins: range) -> Tensor:
+    """fp32 [queries, heads, bins + 1] for q [queries, heads, dim]: the weights summed over each bin, then the rest.
+
+    The softmax is taken a slice of `pages` at a time, over the sequence's first `length` keys.
+    """
+    _, page_size, kv_heads, dim = keys.shape
+    grouped = (q.float() * dim**-0.5).unflatten(1, (kv_heads, -1)).permute(1, 2, 0, 3).flatten(1, 2)
+    reach = positions.repeat(q.shape[1] // kv_heads)[:, None]
+    every = torch.arange(len(bins) + 1, device=q.device)
+    mass = grouped.new_zeros(*grouped.shape[:2], len(every))
+    top = grouped.new_full((*grouped.shape[:2], 1), -math.inf)
+    step = max(KEYS_AT_ONCE // page_size, 1) * page_size
+    for first in range(0, length, step):
+        end = min(first + step, length)
+        k = keys.index_select(0, pages[first // page_size : -(-end // page_size)]).flatten(0, 1)[: end - first]
+        at = torch.arange(first, end, device=q.device)
+        scores = (grouped @ k.float().permute(1, 2, 0)).masked_fill_(at > reach, -math.inf)
+        members = torch.where(at < bins.stop, at // bins.step, len(bins))[:, None] == every
+        before, top = top, torch.maximum(top, scores.amax(-1, keepdim=True))
+        mass = mass * (before - top).exp() + scores.sub_(top).exp_() @ members.float()
+    return (mass / mass.sum(-1, keepdim=True)).view(q.shape[1], len(q), -1).transpose(0, 1)
+
+
+def decays(a: Tensor, weights: Sequence[Tensor]) -> Tensor:
+    """The share of its state that each head keeps, from a [tokens, layers, heads] and the layers' rates and biases."""
+    rate, bias = weights
+    return (rate * F.softplus(a.float() + bias)).exp()
+
+
+def lens(h: Tensor, top: int, model: Decoder, ops: Ops) -> list[Tensor]:
+    """The `top` log-probabilities and ids [tokens, layers, top], were the model to end at h [tokens, layers, hidden].
+
+    The slices are half those of scoring, since a step's tensors are still in the workspace.
+    """
+    best = [model.logits(x, ops).log_softmax(-1).topk(top) for x in h.flatten(0, 1).split(SCORE_SLICE // 2)]
+    values, ids = (torch.cat(column).view(*h.shape[:2], top) for column in zip(*best, strict=True))
+    return [values, ids.int()]
