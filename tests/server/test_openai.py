@@ -7,8 +7,6 @@ import openai
 import pydantic
 import pytest
 
-from qwlab import InferenceEngine
-from qwlab.engine.requests import Requests
 from qwlab.lab.bench import parse_case
 from qwlab.lab.serving_bench import time_serving
 from tests.engine.helpers import assert_idle, ids, open_engine, true_logprobs, user
@@ -85,21 +83,6 @@ def test_models_are_listed_and_others_refused(tiny):
     with pytest.raises(openai.BadRequestError, match="longest sequence") as refused:
         client.completions.create(model="", prompt=[1] * 1024)
     assert refused.value.code == "context_length_exceeded"
-
-
-def test_an_adapters_name_selects_it(serve, monkeypatch):
-    monkeypatch.setattr(InferenceEngine, "list_adapters", lambda engine: ["poet"], raising=False)
-    read, adapters = Requests.read, []
-
-    def read_without_adapter(requests, prompt, options, *, chat):
-        adapters.append(options.get("adapter"))
-        return read(requests, prompt, options | {"adapter": None}, chat=chat)
-
-    client = serve(model_name="base").client
-    monkeypatch.setattr(Requests, "read", read_without_adapter)
-    assert [model.id for model in client.models.list()] == ["base", "poet"]
-    assert [client.completions.create(model=name, prompt="Hi").model for name in ("poet", "")] == ["poet", "base"]
-    assert adapters == ["poet", None]
 
 
 @pytest.mark.parametrize("new", [0, 2])

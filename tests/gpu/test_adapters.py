@@ -1,0 +1,48 @@
+"""A rank-16 adapter on every module of the full-size model: graphs and kernels against plain torch."""
+
+import random
+
+import numpy as np
+
+from qwlab import Config, InferenceEngine
+from qwlab.lab.random_adapter import write_random_adapter
+
+PROMPT, NEW = 40, 160
+SAMPLED = {"max_new_tokens": NEW, "temperature": 1, "top_k": 0, "top_p": 1, "ignore_eos": True, "logprobs": 0}
+
+
+def compare(engine, folder):
+    """Mean distances of log-probabilities from plain torch's. Returns the steps that the replies took."""
+    prompt = random.Random(0).choices(range(engine.model.spec.vocab_size), k=PROMPT)
+    engine.add_adapter("random", write_random_adapter(folder, engine.folder))
+    engine.trace.clear()
+    replies = {
+        name: engine.complete(prompt, adapter=adapter, seed=1, **SAMPLED)
+        for name, adapter in (("base", None), ("adapter", "random"))
+    }
+    steps = list(engine.trace.steps)
+    items = [{"prompt": prompt, "adapter": adapter} for adapter in (None, "random")]
+    replies["base, mixed"], replies["adapter, mixed"] = engine.batch(items, seed=2, progress=False, **SAMPLED)
+
+    def distance(reply, adapter):
+        with engine.eager(kernels=False):
+            return float(np.abs(engine.score(prompt + reply.tokens, adapter)[-NEW:] - reply.logprobs).mean())
+
+    found = {name: distance(reply, "random" if "adapter" in name else None) for name, reply in replies.items()}
+    effect = distance(replies["adapter"], None)
+    size = engine.memory().devices[0].parts["adapters"] / 2**20
+    print(f"\nFrom plain torch: {found}. The adapter from the base model: {effect:.3f}. Banks: {size:.0f} MiB.")
+    assert max(found.values()) <= 2 * found["base"]
+    assert effect > 3 * max(found.values())
+    return steps
+
+
+def test_graphs_with_an_adapter_are_as_near_to_plain_torch_as_those_without(full_size, tmp_path):
+    # Few shapes, so that there are few kernels to compile.
+    small = {"max_num_seqs": 2, "max_num_batched_tokens": 256, "max_sequence_length": 1024, "speculation": "off"}
+    with InferenceEngine(Config(model_path=str(full_size), prefix_cache=False, env_file=False, **small)) as engine:
+        graphs = engine.status().graphs
+        assert all(step.graphed for step in compare(engine, tmp_path))
+        assert engine.status().kernels == "triton" and engine.status().graphs > graphs
+        engine.remove_adapter("random")
+        assert engine.status().graphs == graphs
