@@ -121,7 +121,7 @@ def _or_auto(parser: Parser) -> Parser:
 _DTYPES: dict[str, str | None] = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}
 
 SETTINGS = (
-    Setting("model_path", _path, "a folder or a hub id", DEFAULT_MODEL),
+    Setting("model_path", _path, "a folder, a hub id, a .gguf file, or owner/model:file.gguf", DEFAULT_MODEL),
     Setting("cuda_visible_devices", _or_auto(_devices), "the GPUs that may be used, such as 2,3"),
     Setting(
         "device",
