@@ -38,7 +38,7 @@ def main(folder):
     for quantize in ("int8", "int4"):
         row(f"`QUANTIZE={quantize}`", text, source, quantize=quantize)
     plain = llama_cpp.convert_smollm2(source, folder / "plain.gguf")
-    for kind in ("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0", "Q2_K"):
+    for kind in ("Q8_0", "Q4_K_M", "Q4_0"):
         row(kind, text, llama_cpp.quantize(plain, folder / f"{kind}.gguf", kind))
 
 

@@ -81,6 +81,7 @@ def test_a_pickle_is_never_opened(tmp_path, name):
         ({"qwen2.embedding_length": None}, "lacks `embedding_length`"),
         ({"qwen2.attention.head_count": [4, 4]}, "`attention.head_count` should be of type int"),
         ({"qwen2.attention.head_count_kv": 3}, "changed.gguf: .* must divide the 4 query heads"),
+        ({"qwen2.attention.key_length": 2**31}, "no head has that size"),
         ({"qwen2.expert_count": 8}, "`expert_count` is 8"),
         ({"qwen2.rope.scaling.type": "linear"}, "'linear', but qwlab runs only"),
         ({"qwen2.rope.scaling.attn_factor": 1.5}, "attn_factor` is 1.5"),

@@ -122,6 +122,7 @@ def _config(keys: Fields, architecture: str, header: Header) -> dict[str, Any]:
     config: dict[str, Any] = {name: keys.size(key) for key, name in sizes.items()}
     heads = keys.size("attention.head_count")
     head_dim = keys.size("attention.key_length", config["hidden_size"] // heads)
+    keys.require(head_dim % 2 == 0 and head_dim <= 4096, "attention.key_length", "no head has that size")
     tensors = len(header.entries)
     keys.require(keys.size("block_count") <= tensors, "block_count", f"the file has only {tensors} tensors")
     blocks = keys.size("block_count") - keys.get("nextn_predict_layers", int, 0)
