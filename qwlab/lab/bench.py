@@ -9,6 +9,7 @@ import re
 import statistics
 import time
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from importlib import metadata
 from pathlib import Path
@@ -18,6 +19,8 @@ from qwlab.config import Config
 from qwlab.engine.engine import InferenceEngine
 from qwlab.errors import ConfigError
 from qwlab.report import Report
+from qwlab.spec import ModelSpec
+from qwlab.step import ROUND
 
 VERSION = 1
 SAMPLED = {"temperature": 1.0, "top_k": 20, "top_p": 0.95, "presence_penalty": 1.5}  # as Qwen3.5 recommends
@@ -63,11 +66,12 @@ class Benchmark(Report):
         setup = self.setup
         return (
             f"{setup['model']} ({setup['weights']} weights) on {setup['device']}, {setup['dtype']}, "
-            f"{setup['kernels']} ops. Ready in {setup['ready_s']:.1f} s."
+            f"{setup['kernels']}." + (f" Ready in {setup['ready_s']:.1f} s." if "ready_s" in setup else "")
         )
 
     def records(self) -> list[dict[str, Any]]:
-        return [{name: value for name, value in row.items() if name != "runs"} for row in self.rows]
+        names = dict.fromkeys(name for row in self.rows for name in row if name != "runs")
+        return [{name: row.get(name) for name in names} for row in self.rows]
 
     def __repr__(self) -> str:
         tables = [repr(_Table(f"One step of {name}:", rows)) for name, rows in self.profiles.items()]
@@ -104,20 +108,25 @@ def run_bench(
     profile: bool = False,
     output: Path | None = None,
 ) -> Benchmark:
-    """Load the model with the prefix cache off, and time each case. Default cases that do not fit are left out."""
+    """Load the model with the prefix cache off, and time each case. Default cases that do not fit are left out.
+
+    Speculation is off unless the config names a kind. Then it never backs off, so that a round can be timed.
+    """
     chosen = [parse_case(text) for text in cases or ()]
     if repeats < 1:
         raise ConfigError(f"repeats must be 1 or more, not {repeats}.")
     if output and (output.is_dir() or not output.parent.is_dir()):
         raise ConfigError(f"Cannot write {output}: name a file in a folder that exists.")
     started, config = time.perf_counter(), config.replace(prefix_cache=False)
+    config.speculation = "off" if config.speculation == "auto" else config.speculation
     import torch
 
     if not config.max_num_seqs and not config.max_gpu_memory_gb and torch.cuda.is_available():
         config.max_gpu_memory_gb = torch.cuda.get_device_properties(0).total_memory * 0.9 / 2**30
     with InferenceEngine(config) as engine:
-        setup = _describe(engine) | {"ready_s": round(time.perf_counter() - started, 2), "repeats": repeats}
-        chosen = chosen or _default_cases(engine)
+        setup = describe_engine(engine, repeats, started)
+        engine._ready().loop.scheduler.break_even = 0
+        chosen = chosen or _cases_that_fit(engine)
         result = Benchmark(setup, [time_case(engine, case, repeats) for case in chosen], {})
         if output:
             result.save(output)
@@ -130,12 +139,11 @@ def run_bench(
     return result
 
 
-def time_case(engine: InferenceEngine, case: Case, repeats: int) -> dict[str, Any]:
+def time_case(engine: InferenceEngine, case: Case, repeats: int, **options: Any) -> dict[str, Any]:
     """The first token's time ends when every sequence has one, and the decoding rate is the total from then on."""
-    vocabulary, draw, runs = engine.model.spec.vocab_size, random.Random(case.name), []
-    options = {"ignore_eos": True, **(SAMPLED if case.sampled else {"temperature": 0})}
-    for repeat in range(repeats):
-        prompts = [draw.choices(range(vocabulary), k=case.prompt) for _ in range(case.sequences)]
+    runs: list[dict[str, float]] = []
+    options |= {"ignore_eos": True, **(SAMPLED if case.sampled else {"temperature": 0})}
+    for prompts in prompts_for(case, repeats, engine.model.spec.vocab_size):
         engine.trace.clear()
         started = time.perf_counter()
         ids = [engine.create_sequence(prompt) for prompt in prompts]
@@ -145,12 +153,33 @@ def time_case(engine: InferenceEngine, case: Case, repeats: int) -> dict[str, An
         first, early = time.perf_counter(), sum(step.new_tokens for step in engine.trace.steps)
         deque(steps, maxlen=0)
         rate = (case.sequences * case.new - early) / (time.perf_counter() - first)
-        runs.append({"first_token_ms": round((first - started) * 1000, 2), "decode_tokens_per_s": round(rate, 1)})
-        experts = _distinct_experts(engine, ids) if repeat == repeats - 1 else {}
+        runs.append(figures(first - started, rate))
+        if rounds := [step for step in engine.trace.steps if step.drafts]:
+            each = sum(step.new_tokens for step in rounds) / sum(step.drafts for step in rounds) * (ROUND - 1)
+            runs[-1] |= {"tokens_a_round": round(each, 2), "round_ms": round(1000 * each * case.sequences / rate, 2)}
+        experts = _distinct_experts(engine, ids) if len(runs) == repeats else {}
         for id_ in ids:
             engine.free(id_)
-    medians = {name: statistics.median(run[name] for run in runs) for name in runs[0]}
-    return {"case": case.name, **medians, **experts, "runs": runs}
+    return row_of(case, runs) | experts
+
+
+def prompts_for(case: Case, repeats: int, vocab_size: int) -> Iterator[list[list[int]]]:
+    draw = random.Random(case.name)
+    for _ in range(repeats):
+        yield [draw.choices(range(vocab_size), k=case.prompt) for _ in range(case.sequences)]
+
+
+def figures(first_token_s: float, rate: float) -> dict[str, float]:
+    return {"first_token_ms": round(first_token_s * 1000, 2), "decode_tokens_per_s": round(rate, 1)}
+
+
+def row_of(case: Case, runs: list[dict[str, float]]) -> dict[str, Any]:
+    medians = {name: statistics.median(run[name] for run in runs if name in run) for name in runs[0]}
+    return {"case": case.name, **medians, "runs": runs}
+
+
+def default_cases(spec: ModelSpec, on_gpu: bool) -> tuple[str, ...]:
+    return (HYBRID_CASES if spec.delta else DENSE_CASES) if on_gpu else CPU_CASES
 
 
 def _distinct_experts(engine: InferenceEngine, ids: list[int]) -> dict[str, float]:
@@ -159,7 +188,9 @@ def _distinct_experts(engine: InferenceEngine, ids: list[int]) -> dict[str, floa
     from qwlab.ops.linear import linear
     from qwlab.ops.moe import route
 
-    picked: dict[Any, set[int]] = {layer: set() for layer in engine.model.modules() if isinstance(layer, Experts)}
+    picked: dict[Any, set[int]] = {
+        layer: set() for layer in engine.model.blocks.modules() if isinstance(layer, Experts)
+    }
     if not picked:
         return {}
 
@@ -176,11 +207,11 @@ def _distinct_experts(engine: InferenceEngine, ids: list[int]) -> dict[str, floa
     return {"experts_a_layer": round(statistics.fmean(map(len, picked.values())), 1)}
 
 
-def _default_cases(engine: InferenceEngine) -> list[Case]:
+def _cases_that_fit(engine: InferenceEngine) -> list[Case]:
     status, pool = engine.status(), engine.memory().devices[0].pages * engine.config.block_size
     on_gpu = "cuda" in str(status.device)
     cases = []
-    for case in map(parse_case, (HYBRID_CASES if engine.model.spec.delta else DENSE_CASES) if on_gpu else CPU_CASES):
+    for case in map(parse_case, default_cases(engine.model.spec, on_gpu)):
         length = case.prompt + case.new + 1
         if length > status.max_sequence_length or case.sequences > min(status.max_num_seqs, pool // length):
             logging.getLogger("qwlab").warning("Leaving out %s, which does not fit with these settings.", case.name)
@@ -189,15 +220,21 @@ def _default_cases(engine: InferenceEngine) -> list[Case]:
     return cases
 
 
-def _describe(engine: InferenceEngine) -> dict[str, Any]:
+def describe(model: str, folder: Path, repeats: int) -> dict[str, Any]:
     from qwlab.lab.synthetic import MARKER
 
-    status, found = engine.status(), {dist.name.lower(): dist.version for dist in metadata.distributions()}
-    assert engine.folder
+    found = {dist.name.lower(): dist.version for dist in metadata.distributions()}
     return {
-        "model": Path(status.model).name if Path(status.model).exists() else status.model,
-        "weights": "random" if (engine.folder / MARKER).exists() else "real",
-        **{name: getattr(status, name) for name in ("device", "dtype", "kernels", "max_num_batched_tokens")},
+        "model": Path(model).name if Path(model).exists() else model,
+        "weights": "random" if (folder / MARKER).exists() else "real",
+        "repeats": repeats,
         "date": datetime.date.today().isoformat(),
         "versions": {"python": platform.python_version(), **{name: found.get(name) for name in ("torch", "triton")}},
     }
+
+
+def describe_engine(engine: InferenceEngine, repeats: int, started: float) -> dict[str, Any]:
+    setup = {"ready_s": round(time.perf_counter() - started, 2), "quantize": engine.config.quantize}
+    status, shown = engine.status(), ("device", "dtype", "kernels", "speculation", "max_num_batched_tokens")
+    assert engine.folder
+    return describe(status.model, engine.folder, repeats) | {name: getattr(status, name) for name in shown} | setup

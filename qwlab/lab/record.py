@@ -17,7 +17,7 @@ from qwlab.lab.watermarks import Gauge, Recording, crowd
 
 LENGTHS = [2_048, 8_192, 32_768, 100_000, 200_000]
 # The pool has room for the longest prompt and little more, so that a crowd fills it in seconds.
-SETTINGS = {"max_gpu_memory_gb": 48, "max_num_seqs": 64, "block_size": 16}
+SETTINGS = {"max_gpu_memory_gb": 48, "max_num_seqs": 64, "block_size": 16, "speculation": "off"}
 
 
 def record(config: Config, folder: Path, lengths: list[int]) -> None:
@@ -54,7 +54,7 @@ def main() -> None:
     parser.add_argument("--lengths", type=int, nargs="+", default=LENGTHS, metavar="N", help="of the prompts")
     args = parser.parse_args()
     try:
-        record(Config(env_file=False, model_path=args.model, **SETTINGS), args.out, args.lengths)
+        record(Config(env_file=False, model_path=args.model, speculation="off", **SETTINGS), args.out, args.lengths)
     except QwlabError as error:
         sys.exit(f"qwlab: {error}")
 

@@ -21,7 +21,7 @@ from qwlab.config import Config
 from qwlab.engine.engine import InferenceEngine
 from qwlab.engine.planning import find_model
 from qwlab.errors import EngineError, QwlabError
-from qwlab.lab.bench import Benchmark, Case, _describe, parse_case
+from qwlab.lab.bench import Benchmark, Case, describe_engine, parse_case
 from qwlab.text.chat import render_chat
 
 CASES = ("1x128+512", "32x128+256")
@@ -126,13 +126,12 @@ def main() -> None:
         cases = [parse_case(text) for text in arguments.cases]
         if arguments.repeats < 1 or any(case.sampled for case in cases):
             parser.error("it takes one repeat or more, and greedy cases only")
-        config = Config(model_path=arguments.model, prefix_cache=False)
+        config = Config(model_path=arguments.model, prefix_cache=False, speculation="off")
         with tempfile.TemporaryDirectory() as scratch:
             name, folder = find_model(config, weights=True)
             folder = with_full_vocabulary(folder, Path(scratch, folder.resolve().name))
             with InferenceEngine(config.replace(model_path=str(folder))) as engine:
-                setup = _describe(engine) | {"model": Path(name).name, "repeats": arguments.repeats}
-                setup["ready_s"] = round(time.perf_counter() - started, 2)
+                setup = describe_engine(engine, arguments.repeats, started) | {"model": Path(name).name}
                 result = Benchmark(setup, time_serving(engine, cases, arguments.repeats), {})
         print(result)
         if arguments.output:

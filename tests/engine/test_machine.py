@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
 from qwlab import BudgetError
+from qwlab.engine.drafts import Drafter
 from tests.engine.fake import FakeWorker, expected
 from tests.engine.helpers import HYBRID, VOCAB, assert_idle, check_books, ids, loop_of, open_engine
 
@@ -135,11 +136,19 @@ class Machine(RuleBasedStateMachine):
         self.engine.close()
 
 
-@pytest.mark.parametrize(("pages", "snapshots"), [(12, 0), (24, 3)])
-def test_random_schedules(tiny, family, overlap, pages, snapshots):
+@pytest.mark.parametrize(("pages", "snapshots", "speculation"), [(12, 0, "off"), (24, 3, "off"), (14, 2, "ngram")])
+def test_random_schedules(tiny, family, overlap, monkeypatch, pages, snapshots, speculation):
     seen = Counter()
+
+    def propose(self, tokens, position):
+        """Right for greedy runs, but for every fifth position."""
+        seen["drafts"] += 1
+        ahead = tokens + expected(tokens, 8, hybrid=family == HYBRID, vocab_size=VOCAB)
+        return [ahead[at] if at % 5 else 0 for at in range(position + 1, position + 4)]
+
+    monkeypatch.setattr(Drafter, "propose", propose)
     sizes = {"block_size": 4, "num_gpu_blocks": pages, "max_sequence_length": LONGEST, "max_snapshots": snapshots}
-    sizes |= {"max_num_seqs": 4, "max_num_batched_tokens": 13}
+    sizes |= {"max_num_seqs": 4, "max_num_batched_tokens": 13, "speculation": speculation}
 
     @seed(1)
     def machine():
@@ -148,3 +157,4 @@ def test_random_schedules(tiny, family, overlap, pages, snapshots):
     quick = settings(max_examples=20, stateful_step_count=50, deadline=None, database=None)
     run_state_machine_as_test(machine, settings=settings(quick, suppress_health_check=list(HealthCheck)))
     assert all(seen[kind] for kind in ("hit", "copy", "preempt", "evict", "high_watermark")), seen
+    assert bool(seen["drafts"]) == (speculation == "ngram")

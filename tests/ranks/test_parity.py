@@ -1,6 +1,7 @@
 """More ranks change nothing. The truth is transformers' pass over the whole model."""
 
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -51,6 +52,20 @@ def test_every_family(start, tmp_path, family, changes):
 
 def test_weights_quantised_at_load(start, tmp_path):
     assert_as_one_rank(start(make_tiny(tmp_path, "qwen3_5"), quantize="int4"), [ids(33)], quantize="int4")
+
+
+@pytest.mark.parametrize("drafted", [300, 700])
+def test_speculation_with_the_draft_head_on_one_rank_or_both(start, drafted):
+    folder, settings = (
+        Path(__file__).parents[2] / "data" / "miniature",
+        {"speculation": "mtp", "draft_vocab_size": drafted},
+    )
+    with open_engine(folder, **settings) as alone:
+        prompt = alone.tokenizer.encode("def read(self")
+        run_exact(alone, prompt, 24)
+    run_exact(engine := start(folder, **settings), prompt, 24)
+    steps = [[(step.drafts, step.new_tokens) for step in each.trace.steps] for each in (alone, engine)]
+    assert steps[0] == steps[1] and len(steps[0]) < 24
 
 
 def test_smollm2(start, smollm2):

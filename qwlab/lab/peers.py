@@ -1,0 +1,124 @@
+"""The benchmark's cases on other engines, timed in the same way and saved in the same format.
+
+python -m qwlab.lab.peers {vllm,transformers} MODEL OUTPUT.json [CASE ...]
+"""
+
+import argparse
+import itertools
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from qwlab.errors import QwlabError
+from qwlab.lab import bench
+from qwlab.lab.bench import Benchmark, Case
+from qwlab.loader.hub import locate
+from qwlab.loader.metadata import read_metadata
+
+# From prompts and a case to when each step ended, and how many tokens each sequence had by then.
+Runner = Callable[[list[list[int]], Case], list[tuple[float, list[int]]]]
+
+
+def start_vllm(folder: Path, hybrid: bool) -> tuple[Runner, dict[str, Any]]:
+    """vLLM in this process with its defaults, but for no prefix cache and no text. It makes its own random weights."""
+    os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1")
+    import vllm
+    from vllm.model_executor.model_loader import weight_utils
+
+    weight_utils.initialize_single_dummy_weight = _random_weight
+    # A fixed cache, large enough that no case is preempted, lets it start on a card that is not empty.
+    settings: dict[str, Any] = {"max_num_seqs": 256, "kv_cache_memory_bytes": 30 << 30, "gpu_memory_utilization": 0.2}
+    settings["max_model_len"] = 252_000 if hybrid else 4096
+    if hybrid:
+        settings |= {"language_model_only": True, "gdn_prefill_backend": "triton", "max_num_batched_tokens": 16_384}
+    quiet = {"skip_tokenizer_init": True, "enable_prefix_caching": False, "disable_log_stats": True}
+    engine, names = vllm.LLM(str(folder), load_format="dummy", **quiet, **settings).llm_engine, itertools.count()
+
+    def run(prompts: list[list[int]], case: Case) -> list[tuple[float, list[int]]]:
+        style = bench.SAMPLED if case.sampled else {"temperature": 0}
+        sampling = vllm.SamplingParams(max_tokens=case.new, ignore_eos=True, detokenize=False, **style)
+        for prompt in prompts:
+            engine.add_request(str(next(names)), {"prompt_token_ids": prompt}, sampling)
+        lengths, steps = {}, []
+        while engine.has_unfinished_requests():
+            lengths.update({reply.request_id: len(reply.outputs[0].token_ids) for reply in engine.step()})
+            steps.append((time.perf_counter(), list(lengths.values())))
+        return steps
+
+    facts = {"kernels": f"vLLM {vllm.__version__}", "weights": "random", "dtype": "bfloat16", "settings": settings}
+    return run, facts | {"device": torch.cuda.get_device_name()}
+
+
+@torch.no_grad()
+def _random_weight(weight: torch.Tensor, *_: object, **__: object) -> None:
+    """vLLM's own are so small that all tokens would go to the same few experts. Large embeddings keep them apart."""
+    if weight.is_meta:
+        return
+    if weight.is_floating_point():
+        size = 0.001 if weight.ndim != 2 else 1.0 if len(weight) > 200_000 else 0.02
+        weight.uniform_(-size, size)
+    elif weight.dtype == torch.int32 and weight.ndim == 3:
+        weight.random_(-(2**31), 2**31 - 1)
+
+
+def start_transformers(folder: Path, hybrid: bool) -> tuple[Runner, dict[str, Any]]:
+    """`generate` on the CPU in fp32, with torch's default number of threads."""
+    import transformers
+
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+    def run(prompts: list[list[int]], case: Case) -> list[tuple[float, list[int]]]:
+        ids, steps = torch.tensor(prompts), []
+
+        def note(so_far: torch.Tensor, scores: object) -> bool:
+            steps.append((time.perf_counter(), [so_far.shape[1] - case.prompt] * len(so_far)))
+            return False
+
+        lengths = {"min_new_tokens": case.new, "max_new_tokens": case.new}
+        model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, stopping_criteria=[note], **lengths)
+        return steps
+
+    return run, {"kernels": f"transformers {transformers.__version__}", "dtype": "float32", "device": "cpu"}
+
+
+def time_peer(run: Runner, case: Case, repeats: int, vocab_size: int) -> dict[str, Any]:
+    runs = []
+    for prompts in bench.prompts_for(case, repeats, vocab_size):
+        started = time.perf_counter()
+        steps = run(prompts, case)
+        first, early = next((when, sum(lengths)) for when, lengths in steps if len(lengths) == case.sequences)
+        runs.append(bench.figures(first - started, (sum(steps[-1][1]) - early) / (steps[-1][0] - first)))
+    return bench.row_of(case, runs)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m qwlab.lab.peers", description="Time another engine.")
+    parser.add_argument("peer", choices=["vllm", "transformers"])
+    parser.add_argument("model")
+    parser.add_argument("output", type=Path)
+    parser.add_argument("cases", nargs="*")
+    parser.add_argument("--repeats", type=int, default=3)
+    arguments = parser.parse_args()
+    try:
+        folder, on_gpu = locate(arguments.model, weights=arguments.peer != "vllm"), arguments.peer == "vllm"
+        spec = read_metadata(folder).spec
+        cases = list(map(bench.parse_case, arguments.cases or bench.default_cases(spec, on_gpu)))
+    except QwlabError as error:
+        parser.exit(1, f"{error}\n")
+    run, facts = (start_vllm if on_gpu else start_transformers)(folder, spec.delta is not None)
+    setup = bench.describe(arguments.model, folder, arguments.repeats) | facts
+    for warm_up in ("1x1024+16", "4x300+16") if on_gpu else ("1x16+4",):
+        time_peer(run, bench.parse_case(warm_up), 1, spec.vocab_size)
+    result = Benchmark(setup, [], {})
+    for case in cases:
+        result.rows.append(time_peer(run, case, arguments.repeats, spec.vocab_size))
+        result.save(arguments.output)
+    print(result)
+
+
+if __name__ == "__main__":
+    main()
