@@ -158,8 +158,10 @@ def _items(given: Any) -> list[Any]:
 
 def _indices(name: str, given: Any, count: int) -> slice | tuple[int, ...]:
     if isinstance(given, slice):
-        ends = (None if end is None else whole(f"A {name}", end, -(2**31), 2**31) for end in (given.start, given.stop))
-        return slice(*ends, whole(f"The step between {name}s", 1 if given.step is None else given.step, 1))
+        start, stop = (
+            at if at is None else whole(f"A {name}", at, -(2**31), 2**31) for at in (given.start, given.stop)
+        )
+        return slice(start, stop, whole(f"The step between {name}s", 1 if given.step is None else given.step, 1))
     if isinstance(given, range) and given:
         _indices(name, [given[0], given[-1]], count)  # before a huge one is written out
     return tuple(whole(f"A {name}", index, -count, count - 1) for index in _items(given))

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qwlab.model.decoder import Decoder
+from qwlab.model.layers import DeltaNet
 from qwlab.ops import Ops
 from qwlab.ops.moe import route
 from qwlab.ops.types import Seats
@@ -86,6 +87,8 @@ class Prober:
             kind: [layer for layer, block in blocks if part in (None, block.mixer, block.ffn)]
             for kind, (part, *_) in KINDS.items()
         }
+        if deltas := [part.weights for part in model.modules() if isinstance(part, DeltaNet)]:
+            self._gates = torch.stack([torch.stack([each.decay_rate, each.dt_bias]) for each in deltas], 1)
         self._slots: dict[int, int] = {}  # by seat
         self._edits: dict[int, Edit] = {}  # by seat; the other seats' lines of the tables are zero
 
@@ -200,13 +203,6 @@ class Prober:
     def _offsets(self) -> Tensor:
         assert self.model.spec.experts
         return self._zeros(len(self.model.blocks), len(self.seats.table), self.model.spec.experts.count)
-
-    @cached_property
-    def _gates(self) -> Tensor:
-        """[2, delta layers, heads]: decay rates and biases."""
-        blocks: Any = self.model.blocks
-        weights = [blocks[layer].mixer.weights for layer in self._layers["decay"]]
-        return torch.stack([torch.stack([each.decay_rate, each.dt_bias]) for each in weights], 1)
 
     @cached_property
     def _buffers(self) -> dict[str, Tensor]:

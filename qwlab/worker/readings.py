@@ -1,7 +1,6 @@
 """From a layer's tensors to what a probe keeps of them, in bounded memory and without reading the device."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -37,9 +36,9 @@ def attention_mass(q: Tensor, positions: Tensor, length: int, keys: Tensor, page
     return (mass / mass.sum(-1, keepdim=True)).view(q.shape[1], len(q), -1).transpose(0, 1)
 
 
-def decays(a: Tensor, weights: Sequence[Tensor]) -> Tensor:
-    """The share of its state that each head keeps, from a [tokens, layers, heads] and the layers' rates and biases."""
-    rate, bias = weights
+def decays(a: Tensor, gates: Tensor) -> Tensor:
+    """The share of its state that each head keeps, from a [tokens, layers, heads] and gates [2, layers, heads]."""
+    rate, bias = gates
     return (rate * F.softplus(a.float() + bias)).exp()
 
 
