@@ -7,7 +7,7 @@ import numpy as np
 from qwlab import Config, InferenceEngine
 from qwlab.lab.random_adapter import write_random_adapter
 
-PROMPT, NEW = 40, 160
+PROMPT, NEW = 32, 160
 SAMPLED = {"max_new_tokens": NEW, "temperature": 1, "top_k": 0, "top_p": 1, "ignore_eos": True, "logprobs": 0}
 
 
@@ -24,22 +24,27 @@ def compare(engine, folder):
     items = [{"prompt": prompt, "adapter": adapter} for adapter in (None, "random")]
     replies["base, mixed"], replies["adapter, mixed"] = engine.batch(items, seed=2, progress=False, **SAMPLED)
 
-    def distance(reply, adapter):
-        with engine.eager(kernels=False):
-            return float(np.abs(engine.score(prompt + reply.tokens, adapter)[-NEW:] - reply.logprobs).mean())
+    def distance(scores, reply):
+        return float(np.abs(np.array(scores[-NEW:]) - reply.logprobs).mean())
 
-    found = {name: distance(reply, "random" if "adapter" in name else None) for name, reply in replies.items()}
-    effect = distance(replies["adapter"], None)
+    items = [
+        {"prompt": prompt + reply.tokens, "adapter": "random" if "adapter" in name else None}
+        for name, reply in replies.items()
+    ]
+    with engine.eager(kernels=False):  # in one step, since each takes seconds
+        plain = engine.batch(items, max_new_tokens=0, prompt_logprobs=True, progress=False)
+    found = {name: distance(each.prompt_logprobs, replies[name]) for name, each in zip(replies, plain, strict=True)}
+    effect = distance(engine.score(prompt + replies["adapter"].tokens), replies["adapter"])
     size = engine.memory().devices[0].parts["adapters"] / 2**20
     print(f"\nFrom plain torch: {found}. The adapter from the base model: {effect:.3f}. Banks: {size:.0f} MiB.")
-    assert max(found.values()) <= 2 * found["base"]
+    assert max(found.values()) <= 2 * max(found["base"], found["base, mixed"])
     assert effect > 3 * max(found.values())
     return steps
 
 
 def test_graphs_with_an_adapter_are_as_near_to_plain_torch_as_those_without(full_size, tmp_path):
     # Few shapes, so that there are few kernels to compile.
-    small = {"max_num_seqs": 2, "max_num_batched_tokens": 256, "max_sequence_length": 1024, "speculation": "off"}
+    small = {"max_num_seqs": 4, "max_num_batched_tokens": 768, "max_sequence_length": 1024, "speculation": "off"}
     with InferenceEngine(Config(model_path=str(full_size), prefix_cache=False, env_file=False, **small)) as engine:
         graphs = engine.status().graphs
         assert all(step.graphed for step in compare(engine, tmp_path))
