@@ -141,7 +141,8 @@ def _match(
     folder: Path, config: Fields, entries: dict[str, Entry], shapes: dict[str, Shape]
 ) -> dict[str, tuple[str, float]]:
     """For each adapted module, how its keys begin and its scale."""
-    found, prefix = {}, ""
+    found: dict[str, tuple[str, float]] = {}
+    prefix = ""
     if vision := [key for key in entries if _VISION.match(key)]:
         logging.getLogger("qwlab").warning(
             "Skipping %d vision tensors of %s: text never uses them.", len(vision), folder
