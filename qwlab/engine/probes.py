@@ -86,7 +86,9 @@ def read_steer(given: Any, spec: ModelSpec) -> Edit | None:
             for layer in layers if experts else ():
                 masks[layer] = masks.get(layer, set()) | experts
                 if (left := count - len(masks[layer])) < picks:
-                    raise RequestError(f"The masks leave layer {layer} {left} experts, and a token picks {picks}.")
+                    raise RequestError(
+                        f"The masks leave {left} of the experts in layer {layer}, and a token picks {picks}."
+                    )
         else:
             raise RequestError(f"steer takes Steer and MaskExperts objects; got {item!r:.80}.")
     if not (vectors or masks):
@@ -153,6 +155,8 @@ def _items(given: Any) -> list[Any]:
     several = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping)
     if several and iter(given) is given:
         raise RequestError("Give a list rather than an iterator, which the first request would use up.")
+    if isinstance(given, range) and given[2**22 :]:
+        raise RequestError(f"{given!r:.80} has too many numbers to write out.")
     return [] if given is None else list(given) if several else [given]
 
 
@@ -162,8 +166,6 @@ def _indices(name: str, given: Any, count: int) -> slice | tuple[int, ...]:
             at if at is None else whole(f"A {name}", at, -(2**31), 2**31) for at in (given.start, given.stop)
         )
         return slice(start, stop, whole(f"The step between {name}s", 1 if given.step is None else given.step, 1))
-    if isinstance(given, range) and given:
-        _indices(name, [given[0], given[-1]], count)  # before a huge one is written out
     return tuple(whole(f"A {name}", index, -count, count - 1) for index in _items(given))
 
 

@@ -14,6 +14,7 @@ from qwlab.lab.bench import run_bench
 from qwlab.lab.check import run_check
 from qwlab.lab.context import ContextProfile, profile_context
 from qwlab.lab.frames import replies_frame, tokens_frame
+from qwlab.lab.inside import compare_experts, find_directions, sweep_steering
 from qwlab.lab.record import record
 from qwlab.lab.stored import Conditions
 from qwlab.lab.studies import compare_batches, find_fact
@@ -157,7 +158,12 @@ def test_replies_become_frames(engine):
 def test_every_figure_can_be_drawn_and_names_its_model_and_machine(engine, tiny, recorded, monkeypatch):
     reply = engine.complete("Hi", max_new_tokens=3, logprobs=0, logit_bias={HOSTILE_ID: 100})
     study, profile = compare_batches(engine, "Hi", [2], new_tokens=4), load(recorded, "context")
+    directions = find_directions(engine, ["ab", "cb"], ["x", "y"])
     arguments = {
+        **dict.fromkeys(["experts", "masking"], [compare_experts(engine, {"$$": "abcd", "b": "1234"}, "$$", [0.5])]),
+        "directions": [directions],
+        "sweep": [sweep_steering(engine, "Hi", directions, 0, [0, 1], samples=1, new_tokens=2)],
+        "reading": [engine, engine.complete([HOSTILE_ID], max_new_tokens=0, probes="lens").probes["lens"]],
         **dict.fromkeys(["latency", "batching", "memory", "pool"], [load(recorded, "watermarks")]),
         **dict.fromkeys(["first_token", "chunks", "ops"], [profile]),
         **dict.fromkeys(["gaps", "drift"], [study]),

@@ -2,6 +2,7 @@
 
 from qwlab.lab.plots.accuracy import plot_check, plot_drift, plot_recall, plot_tokens, plot_twins
 from qwlab.lab.plots.context import plot_chunks, plot_first_token, plot_ops
+from qwlab.lab.plots.inside import plot_directions, plot_experts, plot_masking, plot_reading, plot_sweep
 from qwlab.lab.plots.memory import plot_footprint, plot_memory, plot_plan, plot_pool
 from qwlab.lab.plots.speed import plot_batching, plot_bench, plot_gaps, plot_latency, plot_replies
 
@@ -10,17 +11,22 @@ __all__ = [
     "plot_bench",
     "plot_check",
     "plot_chunks",
+    "plot_directions",
     "plot_drift",
+    "plot_experts",
     "plot_first_token",
     "plot_footprint",
     "plot_gaps",
     "plot_latency",
+    "plot_masking",
     "plot_memory",
     "plot_ops",
     "plot_plan",
     "plot_pool",
+    "plot_reading",
     "plot_recall",
     "plot_replies",
+    "plot_sweep",
     "plot_tokens",
     "plot_twins",
 ]

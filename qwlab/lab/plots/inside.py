@@ -1,0 +1,125 @@
+"""Figures of probes' readings, and of the experiments made with them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas
+from matplotlib.axes import Axes
+from matplotlib.colors import CenteredNorm, LogNorm, PowerNorm
+
+from qwlab.engine.engine import InferenceEngine
+from qwlab.errors import RequestError
+from qwlab.lab.inside import Directions, ExpertStudy, Sweep, expert_use
+from qwlab.lab.plots.canvas import BLUE, GREY, LAYERS, ORANGE, frame, legend, number, series, whole_ticks
+from qwlab.lab.stored import Conditions
+from qwlab.probes import Reading
+
+LABELLED_POSITIONS, LABELLED_LAYERS = 16, 12
+
+
+def _map(ax: Axes, table: np.ndarray, columns: Sequence[int], rows: Sequence[int], label: str, **style: Any) -> Axes:
+    """`table` is [rows, columns]."""
+    image = ax.imshow(table, **{"aspect": "auto", "origin": "lower", "cmap": "Blues"} | style)
+    bar = ax.figure.colorbar(image, ax=ax, label=label, format=lambda value, _: number(value), pad=0.02)  # type: ignore[arg-type]
+    bar.ax.yaxis.set_minor_formatter("")
+    ax.grid(False)
+    for axis, labels in ((ax.xaxis, columns), (ax.yaxis, rows)):
+        places = range(0, len(labels), -(-len(labels) // 10))
+        axis.set_ticks(places, [f"{labels[place]:,}" for place in places])
+    return ax
+
+
+def plot_reading(engine: InferenceEngine, reading: Reading, ax: Axes | None = None) -> Axes:
+    """A map of one of `Completion.probes`. Heads are averaged."""
+    if not isinstance(reading, Reading) or not reading.positions:
+        raise RequestError('Give a reading that has positions, such as reply.probes["routing"].')
+    values, source, layers = reading.values, Conditions.of(engine), reading.layers
+    if reading.kind == "routing":
+        use = 100 * expert_use(reading, engine.model.spec.experts.count)
+        ax = frame(ax, source, "How often each expert is picked", "expert", "layer")
+        return _map(ax, use, range(use.shape[1]), layers, "% of tokens", vmin=0)
+    if reading.edges:
+        ax = frame(ax, source, "Where attention goes", "first position of the bin; the last is the reply", "position")
+        label = "mass, mean of layers and heads"
+        return _map(ax, values.mean((1, 2)), reading.edges, reading.positions, label, norm=PowerNorm(0.5, 0))
+    style: dict[str, Any] = {"vmin": 0, "vmax": 1}
+    if reading.kind == "lens":
+        title, label, table = "The logit lens", "probability of the likeliest token", np.exp(values[..., 0])
+    elif reading.kind == "decay":
+        title, label, table = "What the delta net keeps of its state", "decay, mean of heads", values.mean(-1)
+        style = {}
+    else:
+        title, label, table = (
+            f"Size of the {'hidden' if reading.kind == 'hidden' else 'recurrent'} state",
+            "norm",
+            np.linalg.norm(values, axis=-1),
+        )
+        style = {"norm": LogNorm()} if table.max() > 100 * table.min() > 0 else {"vmin": 0}
+    ax = _map(frame(ax, source, title, "position", "layer"), table.T, reading.positions, layers, label, **style)
+    if len(table) > LABELLED_POSITIONS:
+        return ax
+
+    def text(token: int) -> str:
+        word = engine.tokenizer.decode([token]) if engine.tokenizer.available else str(token)
+        return ascii(word.strip(" ") or word.replace(" ", "_"))[1:-1][: 80 // len(table)]  # the font lacks most scripts
+
+    ax.set_xticks(range(len(table)), list(map(text, reading.tokens)), parse_math=False, fontsize="small")
+    ax.set_xlabel("token read")
+    if reading.ids is not None and len(layers) <= LABELLED_LAYERS:
+        for at, token in np.ndenumerate(reading.ids[..., 0]):
+            colour = "white" if table[at] > 0.55 else "black"
+            ax.annotate(text(int(token)), at, ha="center", va="center", color=colour, size="small", parse_math=False)  # type: ignore[arg-type]
+    return ax
+
+
+def plot_experts(study: ExpertStudy, ax: Axes | None = None) -> Axes:
+    """How much more often the target text picks each expert than the other texts do."""
+    table = 100 * pandas.DataFrame(study.use).pivot(index="layer", columns="expert", values="excess")
+    ax = frame(ax, study.conditions, f"Experts that {study.target} favours", "expert", "layer")
+    label = "% of its tokens, less % of the others'"
+    return _map(ax, table.to_numpy(), list(table), list(table.index), label, cmap="RdBu_r", norm=CenteredNorm())
+
+
+def plot_masking(study: ExpertStudy, ax: Axes | None = None) -> Axes:
+    """Each text's rise in loss without the target's favoured experts, and without as many chosen at random."""
+    title = f"Without the experts that {study.target} favours"
+    ax = frame(ax, study.conditions, title, "experts masked in each layer", "rise in loss, nats a token", height=4)
+    texts = study.to_frame().groupby("text", sort=False)
+    for index, (name, rows) in enumerate(texts):
+        for choice, line, label in (("favoured", "-", f"{name}"), ("random", ":", "at random")):
+            mine = rows[rows.choice == choice]
+            ax.plot(mine.masked, mine.loss - mine.loss.iloc[0], linestyle=line, label=label, **series(index))
+    ax.xaxis.set_major_locator(whole_ticks())
+    for entry in legend(ax, min(len(texts), 5)).get_legend().get_texts():  # type: ignore[union-attr]
+        entry.set_parse_math(False)
+    return ax
+
+
+def plot_directions(directions: Directions, ax: Axes | None = None) -> Axes:
+    """Each layer's accuracy on held-out prompts."""
+    rows = directions.to_frame()
+    ax = frame(ax, directions.conditions, "Telling the two groups apart", "layer", "held-out accuracy")
+    ax.plot(rows.layer, rows.accuracy, color=GREY, linewidth=1)
+    for kind, mine in rows.groupby("kind"):
+        ax.plot(mine.layer, mine.accuracy, "o", color=LAYERS[str(kind)], label=kind, clip_on=False)
+    ax.axhline(0.5, color="black", linestyle="--", linewidth=1, label="chance")
+    ax.set_ylim(min(0.4, rows.accuracy.min()), 1)
+    ax.xaxis.set_major_locator(whole_ticks())
+    ax.yaxis.set_major_formatter("{x:.0%}")
+    return legend(ax)
+
+
+def plot_sweep(sweep: Sweep, ax: Axes | None = None) -> Axes:
+    """The steered replies' effect and perplexity by strength: each reply, and the median."""
+    rows, title = sweep.to_frame(), f"Steering after layer {sweep.layer}"
+    ax = frame(ax, sweep.conditions, title, "strength", "")
+    right = ax.twinx()
+    right.spines["top"].set_visible(False)
+    sides = (ax, "effect", BLUE, "effect: 0 is negative, 1 positive"), (right, "perplexity", ORANGE, "perplexity")
+    for side, name, colour, label in sides:
+        side.plot(rows.strength, rows[name], ".", color=colour, alpha=0.35)
+        side.plot(rows.groupby("strength")[name].median(), "o-", color=colour)
+        side.set_ylabel(label, color=colour)
+    right.set_ylim(0, None)
+    return ax
