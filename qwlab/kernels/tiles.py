@@ -23,12 +23,12 @@ def matvec(card: Card, n: int, k: int, bits: int) -> Tile:
 
 def expert_gate_up(card: Card, tokens: int, k: int, bits: int) -> Tile:
     rows = 64 if not card.capability else max((16 if tokens == 1 else 32) // bits, 2)
-    return {"ROWS": rows, "BLOCK_K": min(power_of_two(k), 2048), "num_warps": 2}
+    return {"ROWS": rows, "BLOCK_K": min(power_of_two(k), 2048), "num_warps": bits // 2}
 
 
 def expert_down(card: Card, tokens: int, k: int, bits: int) -> Tile:
     rows = 64 if not card.capability else max((16 if tokens == 1 else 32) // bits, 2)
-    return {"ROWS": rows, "BLOCK_K": min(power_of_two(k), 4096), "num_warps": 2 if bits == 4 else 4}
+    return {"ROWS": rows, "BLOCK_K": min(power_of_two(k), 4096), "num_warps": bits // 2}
 
 
 def _ahead(n: int, k: int) -> int:
@@ -60,7 +60,8 @@ def matmul(card: Card, tokens: int, n: int, k: int, group: int, gated: bool, rou
     block_k = group or math.gcd(k, 64)
     block_n = 64 if gated or block_t == 16 else 128
     stages = 4 if block_t == 16 else 3 if card.shared_bytes > ROOMY else 2
-    return {"BLOCK_N": block_n, "BLOCK_T": block_t, "BLOCK_K": block_k, "AHEAD": 0, "num_stages": stages}
+    tile = {"BLOCK_N": block_n, "BLOCK_T": block_t, "BLOCK_K": block_k, "AHEAD": 0, "num_stages": stages}
+    return tile | {"num_warps": 8 if block_t == 128 and card.capability < 90 else 4}
 
 
 def hopper_matmul(card: Card, tokens: int, n: int, k: int, gated: bool) -> Tile | None:

@@ -1,6 +1,7 @@
 """The two ends of a step: read each seat's cursor, and choose its next token and move the cursor."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,8 +21,8 @@ def read_cursors(tokens: Tensor, positions: Tensor, seat_ids: Tensor, seats: Sea
     return tokens, positions, lines[:, Field.SLOT].contiguous()
 
 
-def _mix(x: Tensor) -> Tensor:
-    """MurmurHash3's 32-bit finaliser."""
+def _mix(x: Any) -> Any:
+    """MurmurHash3's 32-bit finaliser, on an integer or a tensor."""
     x = ((x ^ x >> 16) * 0x85EBCA6B) & _WORD
     x = ((x ^ x >> 13) * 0xC2B2AE35) & _WORD
     return x ^ x >> 16
@@ -29,7 +30,7 @@ def _mix(x: Tensor) -> Tensor:
 
 def gumbel_noise(seed: int, position: int, ids: Tensor) -> Tensor:
     """The argmax of scores plus this noise is a draw from softmax(scores)."""
-    key = _mix(ids.new_tensor(seed & _WORD))
+    key = _mix(seed & _WORD)
     bits = _mix(_mix((ids + _mix((key + position) & _WORD)) & _WORD) ^ key)
     return -torch.log(-torch.log(((bits >> 9).float() + 0.5) / 2**23))
 

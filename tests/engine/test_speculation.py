@@ -122,7 +122,7 @@ def test_a_batch_on_the_miniature_gets_the_plain_tokens_in_fewer_steps(start, ov
         {"prompt": text * 3, "seed": row, "max_new_tokens": 44 - 3 * row, **styles[row % 2]}
         for row, text in enumerate(PROMPTS[:3])
     ]
-    plain, engine = start(MINIATURE), start(MINIATURE, speculation=kind, num_gpu_blocks=9, high_watermark=1)
+    plain, engine = start(MINIATURE), start(MINIATURE, speculation=kind, num_gpu_blocks=7, high_watermark=1)
     loop_of(engine).scheduler.break_even = 0
     for pool in (pools := loop_of(engine).worker.pools).pages, *pools.slots:
         pool.fill_(math.nan)
