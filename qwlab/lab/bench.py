@@ -23,6 +23,7 @@ from qwlab.spec import ModelSpec
 from qwlab.step import ROUND
 
 VERSION = 1
+LONG_PROMPT = 100_000  # a longer one takes seconds, and is run once
 SAMPLED = {"temperature": 1.0, "top_k": 20, "top_p": 0.95, "presence_penalty": 1.5}  # as Qwen3.5 recommends
 HYBRID_CASES = (
     "1x1024+256", "1x1024+256s", "1x128+16", "1x8192+128", "1x32768+128", "1x200000+128", "1x250000+128",
@@ -142,6 +143,7 @@ def run_bench(
 def time_case(engine: InferenceEngine, case: Case, repeats: int, **options: Any) -> dict[str, Any]:
     """The first token's time ends when every sequence has one, and the decoding rate is the total from then on."""
     runs: list[dict[str, float]] = []
+    experts: dict[str, float] = {}
     options |= {"ignore_eos": True, **(SAMPLED if case.sampled else {"temperature": 0})}
     for prompts in prompts_for(case, repeats, engine.model.spec.vocab_size):
         engine.trace.clear()
@@ -157,7 +159,7 @@ def time_case(engine: InferenceEngine, case: Case, repeats: int, **options: Any)
         if rounds := [step for step in engine.trace.steps if step.drafts]:
             each = sum(step.new_tokens for step in rounds) / sum(step.drafts for step in rounds) * (ROUND - 1)
             runs[-1] |= {"tokens_a_round": round(each, 2), "round_ms": round(1000 * each * case.sequences / rate, 2)}
-        experts = _distinct_experts(engine, ids) if len(runs) == repeats else {}
+        experts = _distinct_experts(engine, ids) if len(runs) == 1 else experts
         for id_ in ids:
             engine.free(id_)
     return row_of(case, runs) | experts
@@ -165,7 +167,7 @@ def time_case(engine: InferenceEngine, case: Case, repeats: int, **options: Any)
 
 def prompts_for(case: Case, repeats: int, vocab_size: int) -> Iterator[list[list[int]]]:
     draw = random.Random(case.name)
-    for _ in range(repeats):
+    for _ in range(1 if case.prompt > LONG_PROMPT else repeats):
         yield [draw.choices(range(vocab_size), k=case.prompt) for _ in range(case.sequences)]
 
 

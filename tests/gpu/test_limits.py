@@ -45,6 +45,7 @@ def limited(folder, gib, **settings):
     (sampler := threading.Thread(target=sample)).start()
     try:
         with InferenceEngine(config) as engine:
+            print(f"\n{engine.memory()}\nSpeculation: {engine.status().speculation}")
             yield engine
     finally:
         done.set()
@@ -84,12 +85,11 @@ def test_200_000_tokens_under_32_gib(full_size):
         with pytest.raises(KeyboardInterrupt):
             engine.complete(ids(200_000, 4), max_new_tokens=1)
         print(f"Ctrl-C took {time.perf_counter() - sent[0]:.3f} s.")
-        print(f"The longest step, and so the longest wait: {engine.trace.steps[-1].step_ms:.0f} ms so far.")
 
         first = document + ids(30, 5)
         options = {"temperature": 1, "top_k": 0, "top_p": 1, "seed": 0, "ignore_eos": True, "logprobs": 0}
         reply = engine.complete(first, max_new_tokens=512, **options)
-        print(f"By 200,000 tokens: {max(step.step_ms for step in engine.trace.steps):.0f} ms.")
+        print(f"The longest step, and so the longest wait for it: {max(step.step_ms for step in engine.trace.steps):.0f} ms.")
         started = time.perf_counter()
         second = engine.complete(document + ids(30, 6), max_new_tokens=1)
         print(f"Second question: {time.perf_counter() - started:.3f} s, {second.cached_tokens:,} tokens reused.")

@@ -27,7 +27,7 @@ def settings(folder, **changes):
     """A small pool, so that both engines fit; and one seat, since each size of batch would be warmed up over gloo."""
     pages = (LENGTH + NEW) // 16 + 2
     sizes = {"max_sequence_length": 16 * pages, "num_gpu_blocks": pages, "max_num_seqs": 1, "prefix_cache": False}
-    return Config(model_path=str(folder), env_file=False, **sizes | changes)
+    return Config(model_path=str(folder), speculation="off", env_file=False, **sizes | changes)
 
 
 def divergence(engine, prompt, reply):
