@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+from contextlib import suppress
 from pathlib import Path
 
 from qwlab.errors import CheckpointError, DownloadError
@@ -133,9 +134,10 @@ def download_files(repository: str, wanted: tuple[str, ...]) -> tuple[Path, list
         complete = set(wanted) <= set(names)
         return Path(hub.snapshot_download(repository, allow_patterns=list(wanted)) if complete else ""), names
     except Exception as error:
-        found = [hub.try_to_load_from_cache(repository, name) for name in wanted]
-        if all(isinstance(path, str) for path in found):
-            return Path(str(found[0])).parent, list(wanted)
+        with suppress(ValueError):  # a name that the hub does not allow
+            found = [hub.try_to_load_from_cache(repository, name) for name in wanted]
+            if all(isinstance(path, str) for path in found):
+                return Path(str(found[0])).parent, list(wanted)
         raise _download_error(repository, error) from error
 
 
