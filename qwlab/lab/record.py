@@ -54,7 +54,7 @@ def main() -> None:
     parser.add_argument("--lengths", type=int, nargs="+", default=LENGTHS, metavar="N", help="of the prompts")
     args = parser.parse_args()
     try:
-        record(Config(env_file=False, model_path=args.model, speculation="off", **SETTINGS), args.out, args.lengths)
+        record(Config(env_file=False, model_path=args.model, **SETTINGS), args.out, args.lengths)
     except QwlabError as error:
         sys.exit(f"qwlab: {error}")
 
