@@ -1,12 +1,16 @@
 """Readings and edits equal those of hooks on transformers, however the engine came to run the tokens."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
+import torch
 
 from qwlab import MaskExperts, Probe, Steer
 from qwlab.lab.tiny import make_tiny
 from qwlab.worker import readings
 from tests.engine.helpers import GREEDY, PLAIN, ids, loop_of, pretend_graphs, user
+from tests.probes import hooks
 from tests.probes.hooks import MOE, assert_true, hooked
 
 EVERY = ["hidden", "routing", "decay", "lens", Probe("attention", bins=7), Probe("state", None, slice(5, None, 17))]
@@ -164,8 +168,48 @@ def test_speculation_waits_for_probes_and_edits(start, overlap):
     assert any(step.drafts for step in list(engine.trace.steps)[-3:])
 
 
+def test_a_probed_run_may_join_one_that_has_drafts_in_flight(start, overlap):
+    engine = start(Path(__file__).parents[2] / "data" / "miniature", speculation="mtp")
+    loop_of(engine).scheduler.break_even = 0
+    prompt = engine.tokenizer.encode("def read(self")
+    with engine.stream(prompt, max_new_tokens=30, probes=Probe("hidden", positions=-1), **GREEDY) as stream:
+        while not any(step.drafts for step in engine.trace.steps):
+            next(stream)
+        run_all(engine, [(prompt, {"probes": DECODING, "steer": EDITS})])
+        list(stream)
+    assert_true(engine, prompt, stream.completion)
+
+
+def test_with_an_adapter(start, tmp_path, monkeypatch):
+    pytest.importorskip("peft")
+    from tests.test_adapters import train
+
+    engine = start(MOE)
+    adapter = train(tmp_path, engine.folder)
+    engine.add_adapter("a", adapter.path)
+    (model := adapter.model.merge_and_unload()).set_attn_implementation("eager")
+    monkeypatch.setattr(hooks, "model_of", lambda folder: model)
+    pretend_graphs(engine)
+    run_all(engine, [(ids(9), {"adapter": "a", "probes": DECODING, "steer": EDITS})], new=3)
+
+
 def test_inside_eager_too(start):
     engine = start(MOE)
     pretend_graphs(engine)
     with engine.eager():
         run_all(engine, [(ids(9), {"probes": DECODING, "steer": EDITS})], new=3)
+
+
+@pytest.mark.kernels
+@pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, Triton's interpreter is off")
+def test_the_kernels_route_by_the_masked_logits_and_leave_what_is_read_unchanged(start, tmp_path):
+    """In Triton's interpreter, and through the graphs' buffers."""
+    pytest.importorskip("triton")
+    folder = make_tiny(tmp_path, num_hidden_layers=2, layer_types=["linear_attention", "full_attention"], head_dim=32)
+    engine = start(folder, kernels="triton", max_num_seqs=1)
+    replayed, masks = pretend_graphs(engine), [0, 3, 5]
+    loop_of(engine).worker.graphs._rehearse = lambda shapes: None
+    steer = [Steer(0, VECTOR), MaskExperts(None, masks)]
+    reply = engine.complete(ids(5), max_new_tokens=2, probes=DECODING, steer=steer, **GREEDY)
+    assert_true(engine, ids(5), reply, vectors={0: VECTOR}, masks={0: masks, 1: masks})
+    assert [shape.probed for shape in replayed] == [True]

@@ -9,13 +9,12 @@ import pytest
 import torch
 
 from qwlab import BudgetError, Config, ConfigError, EngineError, InferenceEngine, RequestError, plan
-from qwlab.lab import plots
+from qwlab.lab import plots, record
 from qwlab.lab.bench import run_bench
 from qwlab.lab.check import run_check
 from qwlab.lab.context import ContextProfile, profile_context
 from qwlab.lab.frames import replies_frame, tokens_frame
 from qwlab.lab.inside import compare_experts, find_directions, sweep_steering
-from qwlab.lab.record import record
 from qwlab.lab.stored import Conditions
 from qwlab.lab.studies import compare_batches, find_fact
 from qwlab.lab.tiny import reference_model
@@ -30,7 +29,10 @@ KINDS = {"context": ContextProfile, "watermarks": Recording, "footprint": Footpr
 @pytest.fixture(scope="module")
 def recorded(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("recorded")
-    record(Config(env_file=False, model_path=tiny, device="cpu", max_num_seqs=12), folder, [100, 1100])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DEVICE", "cpu")
+        patch.setattr("sys.argv", ["record", str(tiny), str(folder), "--lengths", "100", "1100"])
+        record.main()
     return folder
 
 
@@ -185,6 +187,7 @@ def test_every_figure_can_be_drawn_and_names_its_model_and_machine(engine, tiny,
         model, machine = ax.texts[0].get_text().split("\n")
         assert model.startswith("a$$b") and (name == "plan" or "(random weights)" in model)
         assert machine in (Conditions.of(engine).machine, "cpu", "Computed, on no device")
+        plt.close(figure)
 
 
 def test_the_figures_show_what_was_recorded(engine):

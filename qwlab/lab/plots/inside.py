@@ -20,7 +20,9 @@ LABELLED_POSITIONS, LABELLED_LAYERS = 16, 12
 
 def _map(ax: Axes, table: np.ndarray, columns: Sequence[int], rows: Sequence[int], label: str, **style: Any) -> Axes:
     """`table` is [rows, columns]."""
-    image = ax.imshow(table, **{"aspect": "auto", "origin": "lower", "cmap": "Blues"} | style)
+    blend = "nearest" if max(table.shape) <= 300 else "antialiased"  # beyond that, a pixel covers several cells
+    style = {"cmap": "Blues", "interpolation": blend} | style
+    image = ax.imshow(table, aspect="auto", origin="lower", **style)
     bar = ax.figure.colorbar(image, ax=ax, label=label, format=lambda value, _: number(value), pad=0.02)  # type: ignore[arg-type]
     bar.ax.yaxis.set_minor_formatter("")
     ax.grid(False)
