@@ -31,6 +31,7 @@ class Conditions:
     kernels: str
     date: str
     versions: dict[str, str]
+    speculation: str = "off"
 
     @classmethod
     def of(cls, engine: InferenceEngine) -> Self:
@@ -47,11 +48,13 @@ class Conditions:
             status.kernels,
             datetime.date.today().isoformat(),
             versions | ({"triton": metadata.version("triton")} if status.kernels == "triton" else {}),
+            str(status.speculation),
         )
 
     def __str__(self) -> str:
         random = " (random weights)" * (self.weights == "random")
-        return f"{self.model}{random}, {self.dtype}, {self.kernels} ops\n{self.machine}"
+        drafts = f", {self.speculation} drafts" * (self.speculation != "off")
+        return f"{self.model}{random}, {self.dtype}, {self.kernels} ops{drafts}\n{self.machine}"
 
     @property
     def line(self) -> str:

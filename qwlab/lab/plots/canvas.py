@@ -20,6 +20,7 @@ _PARTS = {
     "workspace": ("workspace", PINK),
     "graphs": ("CUDA graphs", SKY),
     "tables": ("sequence tables", ORANGE),
+    "speculation": ("speculation", "#d4c92a"),
 }
 
 
