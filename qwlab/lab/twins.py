@@ -4,7 +4,7 @@ import html
 import inspect
 import random
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
@@ -47,8 +47,14 @@ class SideBySide:
 
 def write_small_model(folder: Path | str) -> Path:
     """A random model that uses every kind of kernel, yet is small enough for Triton's interpreter."""
+    from transformers.utils import logging
+
     layers: dict[str, Any] = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
-    model = make_tiny(Path(folder, "two-block-hybrid"), gptq=Gptq(), head_dim=32, **layers)
+    with ExitStack() as stack:
+        if logging.is_progress_bar_enabled():  # in a notebook its bar is a widget, which a saved copy cannot show
+            logging.disable_progress_bar()
+            stack.callback(logging.enable_progress_bar)
+        model = make_tiny(Path(folder, "two-block-hybrid"), gptq=Gptq(), head_dim=32, **layers)
     (model / MARKER).write_text("{}")
     return model
 

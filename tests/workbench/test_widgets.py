@@ -73,6 +73,13 @@ def test_stop_works_in_the_middle_of_a_prompt(widgets, engine, monkeypatch):
     assert (reply.finish_reason, reply.tokens, engine.trace.count("step")) == ("abort", [], 2)
 
 
+def test_the_token_that_a_stop_overtakes_is_shown_too(widgets, engine, monkeypatch):
+    chat = widgets.Chat(engine, logit_bias={HOSTILE_ID: 100})
+    after_steps(engine, monkeypatch, 3, chat.stop)
+    (turn,) = chat.ask("Hi").wait().turns
+    assert [(span.text, len(span.likeliest)) for span in turn["spans"]] == [(HOSTILE, 5)] * 3
+
+
 def test_a_mistake_shows_in_the_chat_and_costs_it_nothing(widgets, engine):
     with pytest.raises(RequestError, match="did you mean temperature"):
         widgets.Chat(engine, temprature=1)

@@ -7,7 +7,7 @@ from typing import Any, Self
 import traitlets
 
 from qwlab.engine.engine import InferenceEngine
-from qwlab.engine.replies import Completion
+from qwlab.engine.replies import Completion, Piece
 from qwlab.engine.streams import PieceStream
 from qwlab.errors import RequestError
 from qwlab.lab.describe import describe_reply
@@ -117,10 +117,10 @@ class Chat(Task):
                         f"{count:,} tokens at {(count - 1) / (now - first_at):,.1f} tokens/s" if now > first_at else ""
                     )
             reply = stream.completion
-        # A stop may leave text that no piece has carried.
-        for thinking, whole in ((True, reply.reasoning), (False, reply.text)):
-            if rest := whole[sum(len(span.text) for span in spans if span.thinking == thinking) :]:
-                spans.append(Span(rest, thinking, None, []))
+        # A stop may leave tokens that no piece has carried.
+        thought, said = (len(span.text) for span in _plain(spans))
+        figures = (reply.logprobs or [])[count:], (reply.top_logprobs or [])[count:]
+        spans += cutter.add(Piece(reply.text[said:], reply.reasoning[thought:], reply.tokens[count:], None, *figures))
         return reply
 
     def _static(self) -> tuple[str, str]:
