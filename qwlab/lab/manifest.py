@@ -22,6 +22,10 @@ _GAINS = {
     "mlp.down_proj": 0.35,
     "shared_expert.down_proj": 0.5,
 }
+# Beyond this many layers the branches shrink, by these powers of the depth. Otherwise rounding changes a pick, that
+# changes more picks in the next layer, and two correct engines end 0.7 nats apart.
+FULL_GAIN_LAYERS = 8
+_SHRINKING = {"out_proj": 1, "mlp.down_proj": 1, "shared_expert.down_proj": 1, "down_proj": 2}
 _DTYPE_NAMES = {"float16": "F16", "float32": "F32"}
 
 
@@ -60,13 +64,13 @@ def _plan_layout(layout: Layout, metadata: Metadata, prefix: str) -> Manifest:
     manifest = {prefix + name: _plan_tensor(name, shape, spec) for name, shape in layout.tensors.items()}
     for module, shape in layout.linears.items():
         name = module if module == "lm_head" else prefix + module
-        parts = _plan_linear(module, shape, dtype, metadata.expected_quant(module) if main else None)
+        parts = _plan_linear(module, shape, metadata.spec, metadata.expected_quant(module) if main else None)
         manifest |= {f"{name}.{suffix}": planned for suffix, planned in parts.items()}
         if module.rpartition(".")[2] in metadata.biased:
             manifest[f"{name}.bias"] = Planned(dtype, shape[:1])
     for module, (count, outputs, inputs) in layout.experts.items():
         quant = metadata.expected_quant(module.format(0)) if main else None
-        parts = _plan_linear(module, (outputs, inputs), dtype, quant)
+        parts = _plan_linear(module, (outputs, inputs), metadata.spec, quant)
         if main and spec.delta and quant is None:  # plain Qwen3.5 checkpoints stack their experts
             experts, matrix = module.split(".{}.")
             name, rows = (matrix, outputs) if matrix == "down_proj" else ("gate_up_proj", 2 * outputs)
@@ -98,9 +102,11 @@ def _plan_tensor(name: str, shape: Shape, spec: ModelSpec) -> Planned:
     return Planned(dtype, shape, size - spec.norm_offset, 0.1)
 
 
-def _plan_linear(module: str, shape: Shape, dtype: str, quant: GptqSettings | None) -> Manifest:
-    outputs, inputs = shape
+def _plan_linear(module: str, shape: Shape, spec: ModelSpec, quant: GptqSettings | None) -> Manifest:
+    (outputs, inputs), dtype = shape, _plain_dtype(spec)
     std = next((gain for end, gain in _GAINS.items() if module.endswith(end)), 1.0) / inputs**0.5
+    power = next((power for end, power in _SHRINKING.items() if module.endswith(end)), 0)
+    std *= min(FULL_GAIN_LAYERS / len(spec.blocks), 1) ** power
     if quant is None:
         return {"weight": Planned(dtype, shape, 0.0, std)}
     groups = -(-inputs // quant.group_size) if quant.group_size > 0 else 1

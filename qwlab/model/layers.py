@@ -41,8 +41,8 @@ class Part(nn.Module):
         return ops.lora(x, self.banks[name], batch.adapters, **options)
 
     def project(self, name: str, x: Tensor, ops: Ops, batch: Batch, **options: Any) -> Tensor:
-        options["residual"] = self.adapt(name, x, ops, batch, **options)
-        return ops.linear(x, getattr(self.weights, name), **options)
+        options["residual"] = ops.linear(x, getattr(self.weights, name), **options)
+        return cast(Tensor, self.adapt(name, x, ops, batch, **options))
 
 
 class Attention(Part):

@@ -68,7 +68,7 @@ def test_249_000_tokens_and_an_overfull_pool_under_48_gib(full_size):
 
         pool, draw, items = engine.memory().devices[0].pages * 16, random.Random(2), []
         while sum(len(item["prompt"]) for item in items) < 1.15 * pool:
-            prompt = ids(draw.choice([40, 700, 3000, 3000, 6000, 9000, 20_000]), len(items) + 10)
+            prompt = ids(draw.choice([40, 700, 9000, 20_000, 30_000]), len(items) + 10)
             items.append({"prompt": prompt, "max_new_tokens": draw.choice([30, 700, 900, 900]), "logprobs": 5})
         items[3] |= {"prompt_logprobs": True, "presence_penalty": 1.5}
         replies = engine.batch(items, progress=False, ignore_eos=True)
@@ -89,16 +89,20 @@ def test_200_000_tokens_under_32_gib(full_size):
         first = document + ids(30, 5)
         options = {"temperature": 1, "top_k": 0, "top_p": 1, "seed": 0, "ignore_eos": True, "logprobs": 0}
         reply = engine.complete(first, max_new_tokens=512, **options)
-        print(f"The longest step, and so the longest wait for it: {max(step.step_ms for step in engine.trace.steps):.0f} ms.")
+        print(
+            f"The longest step, and so the longest wait for it: {max(step.step_ms for step in engine.trace.steps):.0f} ms."
+        )
         started = time.perf_counter()
         second = engine.complete(document + ids(30, 6), max_new_tokens=1)
         print(f"Second question: {time.perf_counter() - started:.3f} s, {second.cached_tokens:,} tokens reused.")
         assert second.cached_tokens > 195_000
 
-        log_ratio = engine.score(first + reply.tokens)[-512:] - np.array(reply.logprobs)
-        divergence = (np.expm1(log_ratio) - log_ratio).mean()
-        print(f"KL of decoding from a cold prefill: {divergence:.5f}")
-    assert divergence < 0.002
+        log_ratios = [
+            engine.score(before + reply.tokens)[-512:] - np.array(reply.logprobs) for before in (first, ids(20_000, 8))
+        ]
+        divergence, control = ((np.expm1(each) - each).mean() for each in log_ratios)
+        print(f"KL of decoding from a cold prefill: {divergence:.5f}; after another document: {control:.5f}")
+    assert divergence < 0.002 < control
 
 
 def test_the_longest_sequence_that_the_plan_promises_for_24_gib(full_size):

@@ -49,7 +49,11 @@ def test_graphs_read_what_the_same_kernels_show_eagerly(engine, rows):
     for ours, theirs in zip(graphed, eager, strict=True):
         assert ours.tokens == theirs.tokens
         for kind in KINDS:
-            np.testing.assert_allclose(spread(ours.probes[kind]), spread(theirs.probes[kind]), 1e-2, 1e-5, err_msg=kind)
+            # The lens takes all layers in one product or each in its own, so a tie for its last place may differ.
+            pair = (
+                each.probes[kind].values if kind == "lens" else spread(each.probes[kind]) for each in (ours, theirs)
+            )
+            np.testing.assert_allclose(*pair, 1e-2, 1e-5, err_msg=kind)
 
 
 def test_decoding_agrees_with_a_prefill_of_the_same_tokens(engine):
