@@ -31,8 +31,9 @@ engine = InferenceEngine(config).initialize()""",
 def test_a_session_in_jupyterlab(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     with open_notebook(tmp_path, [cell.format(folder=str(tiny), token=HOSTILE_ID) for cell in CELLS]) as notebook:
-        for cell in (LOAD, CHAT, MEMORY, MEMORY):
-            notebook.run(cell)
+        notebook.run(LOAD)
+        for cell in (CHAT, MEMORY, MEMORY):
+            expect(notebook.run(cell).locator(".qwlab")).to_be_visible()
         for visit in (chatting, stopping_in_a_prompt, planning, profiling, saving):
             visit(notebook, notebook.page)
         assert not notebook.errors
@@ -49,7 +50,7 @@ def chatting(notebook, page):
     expect(chat.locator(".status")).to_contain_text("tokens/s")
     expect(chat.locator(".token").nth(chat.locator(".token").count() + 3)).to_be_attached()
     expect(plot).not_to_have_attribute("points", before)
-    assert notebook.run(STATE).inner_text().strip() == "[] 7 running 1 threads 2"  # the first memory view has ended
+    expect(notebook.run(STATE)).to_have_text("[] 7 running 1 threads 2")  # the first memory view has ended
 
     chat.get_by_role("button", name="Stop").click()
     expect(chat.locator(".status")).to_contain_text("Stopped.")
@@ -95,7 +96,9 @@ def profiling(notebook, page):
 def saving(notebook, page):
     notebook.run(CLOSE)
     expect(page.locator(".qwlab")).to_have_count(0)
+    expect(page.get_by_text("A closed widget.")).to_have_count(4)
     static = page.locator(".jp-Cell").nth(CHAT).locator(".jp-OutputArea")
     expect(static).to_contain_text(HOSTILE * 2)
     assert static.locator("script, mjx-container").count() == 0 and page.evaluate("window.hacked") is None
     notebook.command("docmanager:save")
+    page.wait_for_function("!jupyterapp.shell.currentWidget.context.model.dirty")
