@@ -12,7 +12,7 @@ from qwlab.report import GIB, Report
 from qwlab.spec import ModelSpec
 from qwlab.step import CHUNK, MAX_PROMPT_ROWS, MAX_ROW_SNAPSHOTS, ROUND
 
-# What CUDA holds outside torch's allocator, measured on an H100: the bare context, and then with cuBLAS, the
+# What CUDA holds outside torch's allocator, rounded from an H100's: the bare context, and then with cuBLAS, the
 # kernels' code and the graphs.
 CONTEXT_BYTES = 520 * 2**20
 RUNTIME_BYTES = 900 * 2**20
