@@ -89,9 +89,7 @@ def test_200_000_tokens_under_32_gib(full_size):
         first = document + ids(30, 5)
         options = {"temperature": 1, "top_k": 0, "top_p": 1, "seed": 0, "ignore_eos": True, "logprobs": 0}
         reply = engine.complete(first, max_new_tokens=512, **options)
-        print(
-            f"The longest step, and so the longest wait for it: {max(step.step_ms for step in engine.trace.steps):.0f} ms."
-        )
+        print(f"Its longest wait would be a step: {max(step.step_ms for step in engine.trace.steps):.0f} ms.")
         started = time.perf_counter()
         second = engine.complete(document + ids(30, 6), max_new_tokens=1)
         print(f"Second question: {time.perf_counter() - started:.3f} s, {second.cached_tokens:,} tokens reused.")
