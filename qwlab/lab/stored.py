@@ -43,7 +43,7 @@ class Conditions:
         return cls(
             Path(status.model).resolve().name if Path(status.model).is_dir() else status.model,
             "random" if (folder / MARKER).exists() else "real",
-            _processor() if status.device == "cpu" else card[1] if card else status.device,
+            card[1] if card else re.sub("^cpu", lambda _: _processor(), status.device),
             status.dtype,
             status.kernels,
             datetime.date.today().isoformat(),

@@ -10,11 +10,13 @@ import torch
 
 from qwlab import BudgetError, Config, ConfigError, EngineError, InferenceEngine, RequestError, plan
 from qwlab.lab import plots, record
-from qwlab.lab.bench import run_bench
+from qwlab.lab.bench import Benchmark, run_bench
 from qwlab.lab.check import run_check
 from qwlab.lab.context import ContextProfile, profile_context
+from qwlab.lab.drafting import compare_drafts
 from qwlab.lab.frames import replies_frame, tokens_frame
 from qwlab.lab.inside import compare_experts, find_directions, sweep_steering
+from qwlab.lab.ranks import answer, compare_answers
 from qwlab.lab.stored import Conditions
 from qwlab.lab.studies import compare_batches, find_fact
 from qwlab.lab.tiny import reference_model
@@ -22,6 +24,7 @@ from qwlab.lab.twins import SideBySide, swap_each, write_small_model
 from qwlab.lab.watermarks import Footprint, Recording, crowd
 from qwlab.ops import TORCH
 from tests.workbench.conftest import HOSTILE, HOSTILE_ID
+from tests.workbench.test_drafting import FEATURES
 
 KINDS = {"context": ContextProfile, "watermarks": Recording, "footprint": Footprint}
 
@@ -176,7 +179,11 @@ def test_every_figure_can_be_drawn_and_names_its_model_and_machine(engine, tiny,
         "recall": [find_fact(engine, [120])],
         "check": [engine, run_check(engine, tokens=16)],
         "bench": [run_bench(engine.config, cases=["1x8+2"], repeats=1)],
+        "acceptance": [compare_drafts(engine.config, ["ababab"], new_tokens=16)],
+        "agreement": [compare_answers(answer(engine, ["Hi"], 2), engine)],
+        **dict.fromkeys(["ranks", "rounds"], [engine]),
     }
+    arguments["payoff"] = [replace(Benchmark.load(FEATURES), setup=arguments["bench"][0].setup), "1x1024+256"]
     monkeypatch.setattr(engine._ready().loop.worker, "ops", scaled(TORCH, "attend", 1))
     arguments["twins"] = [swap_each(engine)]
     assert sorted(f"plot_{name}" for name in arguments) == plots.__all__

@@ -2,11 +2,15 @@
 
 from qwlab.lab.plots.accuracy import plot_check, plot_drift, plot_recall, plot_tokens, plot_twins
 from qwlab.lab.plots.context import plot_chunks, plot_first_token, plot_ops
+from qwlab.lab.plots.drafts import plot_acceptance, plot_payoff, plot_rounds
 from qwlab.lab.plots.inside import plot_directions, plot_experts, plot_masking, plot_reading, plot_sweep
 from qwlab.lab.plots.memory import plot_footprint, plot_memory, plot_plan, plot_pool
+from qwlab.lab.plots.ranks import plot_agreement, plot_ranks
 from qwlab.lab.plots.speed import plot_batching, plot_bench, plot_gaps, plot_latency, plot_replies
 
 __all__ = [
+    "plot_acceptance",
+    "plot_agreement",
     "plot_batching",
     "plot_bench",
     "plot_check",
@@ -21,11 +25,14 @@ __all__ = [
     "plot_masking",
     "plot_memory",
     "plot_ops",
+    "plot_payoff",
     "plot_plan",
     "plot_pool",
+    "plot_ranks",
     "plot_reading",
     "plot_recall",
     "plot_replies",
+    "plot_rounds",
     "plot_sweep",
     "plot_tokens",
     "plot_twins",

@@ -1,0 +1,43 @@
+"""Figures of several ranks: what each holds, and how far they agree with another engine."""
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from qwlab.engine.engine import InferenceEngine
+from qwlab.lab.plots.canvas import frame, legend, memory_parts, series, size, unit, whole_ticks
+from qwlab.lab.ranks import Agreement
+from qwlab.lab.stored import Conditions
+
+
+def plot_ranks(engine: InferenceEngine, ax: Axes | None = None) -> Axes:
+    """What each rank has set aside, by part. The legend has the first rank's sizes."""
+    devices = engine.memory().devices
+    budget, most = devices[0].budget_bytes, max(device.total_bytes for device in devices)
+    scale, name = unit(most)
+    title = "Memory set aside by each rank" + (f", of a budget of {size(budget)}" if budget else "")
+    ax = frame(ax, Conditions.of(engine), title, name, "", height=2.3 + 0.35 * len(devices))
+    ax.grid(False)
+    for rank, device in enumerate(devices):
+        left = 0.0
+        for part, colour, held in memory_parts(device.parts):
+            bar = ax.barh(rank, held / scale, 0.6, left, color=colour, label="" if rank else f"{part}, {size(held)}")
+            left += held / scale
+        ax.bar_label(bar, [size(device.total_bytes)], padding=4)
+    ax.set_yticks(range(len(devices)), [f"rank {rank}" for rank in range(len(devices))])
+    ax.set(xlim=(0, 1.15 * most / scale), ylim=(len(devices) - 0.5, -0.5))
+    return legend(ax, 3)
+
+
+def plot_agreement(agreement: Agreement, ax: Axes | None = None) -> Axes:
+    """How far the two engines' log-probabilities are apart. A cross marks the first token on which they differ."""
+    ax = frame(ax, agreement.conditions, "Do the two engines agree?", "token of the reply", "", height=4)
+    for index, reply in enumerate(agreement.replies):
+        style, changed, differences = series(index), reply["first_changed"], np.array(reply["differences"])
+        label = f"prompt {index + 1}: {'same tokens' if changed is None else f'differs from {changed}'}"
+        ax.plot(differences, label=label, markevery=len(differences) // 40 + 1, **style)
+        if changed is not None:
+            ax.plot(changed, differences[changed], "X", color=style["color"], ms=11, clip_on=False)
+    ax.set(ylabel="difference in log-probability", ylim=(0, None))
+    ax.xaxis.set_major_locator(whole_ticks())
+    ax.yaxis.set_major_formatter("{x:g}")
+    return legend(ax, 3)

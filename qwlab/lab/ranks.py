@@ -1,0 +1,104 @@
+"""Two ranks on whatever this machine has, a plan for cards that it lacks, and how far two engines agree."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+
+from qwlab.config import Config
+from qwlab.engine.engine import InferenceEngine
+from qwlab.engine.options import whole
+from qwlab.engine.planning import plan, refuse_unsupported
+from qwlab.errors import ConfigError, RequestError
+from qwlab.lab.presets import PRESETS
+from qwlab.lab.stored import Conditions, Stored, Table
+from qwlab.memory import MemoryPlan
+from qwlab.worker.device import choose_devices
+
+__all__ = ["Agreement", "Answers", "answer", "compare_answers", "plan_preset", "two_ranks"]
+
+
+def two_ranks(config: Config) -> Config:
+    """`config` on two cards if it may use two. Otherwise the ranks share the one card over gloo, or run on the CPU."""
+    refuse_unsupported(config)
+    config = config.replace(tensor_parallel_size=2)
+    if config.device in ("cpu", "mps") or not torch.cuda.is_available():
+        return config.replace(device="cpu", collectives="gloo")
+    if len(choose_devices(config)) > 1:
+        return config
+    # Start-up runs every size of batch once, which is slow through host memory.
+    return config.replace(collectives="gloo", max_num_seqs=config.max_num_seqs or 2)
+
+
+def plan_preset(name: str, **settings: Any) -> MemoryPlan:
+    """A GPU's plan for one of `PRESETS`, from these settings and no file. It downloads nothing."""
+    if name not in PRESETS:
+        raise ConfigError(f"There is no preset {name!r}. These exist: {', '.join(PRESETS)}.")
+    with TemporaryDirectory(prefix="qwlab-") as folder:
+        Path(folder, "config.json").write_text(json.dumps(PRESETS[name]))
+        return plan(Config(env_file=False).replace(**settings | {"model_path": folder, "device": "cuda"}))
+
+
+@dataclass(frozen=True, repr=False)
+class Answers(Stored):
+    """Greedy replies, kept so that a second engine can be compared after the first has given its memory back."""
+
+    replies: Table
+
+    def headline(self) -> str:
+        return f"{self.conditions.line}."
+
+    def records(self) -> Table:
+        return self.replies
+
+    def shown(self) -> Table:
+        return [{name: repr(reply[name][:60]) for name in ("prompt", "text")} for reply in self.replies]
+
+
+def answer(engine: InferenceEngine, prompts: Iterable[str], new_tokens: int = 32) -> Answers:
+    if isinstance(prompts, str) or not (prompts := list(prompts)) or not all(isinstance(p, str) for p in prompts):
+        raise RequestError("answer takes a list of one or more strings.")
+    options = {"max_new_tokens": whole("new_tokens", new_tokens, 1), "temperature": 0, "ignore_eos": True}
+    rows = []
+    for prompt in prompts:
+        reply = engine.complete(prompt, logprobs=0, **options)
+        rows.append({"prompt": prompt, "text": reply.text, "tokens": reply.tokens, "logprobs": reply.logprobs})
+    return Answers(Conditions.of(engine), rows)
+
+
+@dataclass(frozen=True, repr=False)
+class Agreement(Stored):
+    other: str  # the machine of the engine that was compared
+    replies: Table
+
+    def headline(self) -> str:
+        return f"{self.conditions.line}.\nCompared with {self.other}."
+
+    def records(self) -> Table:
+        return self.replies
+
+    def shown(self) -> Table:
+        return [
+            {
+                "prompt": repr(reply["prompt"][:40]),
+                "tokens": "the same" if reply["first_changed"] is None else f"differ from {reply['first_changed']}",
+                "largest difference in log-probability": f"{max(reply['differences']):.2g}",
+            }
+            for reply in self.replies
+        ]
+
+
+def compare_answers(answers: Answers, engine: InferenceEngine) -> Agreement:
+    """`engine` answers the same prompts. It also scores the given replies, so a changed token ends no comparison."""
+    rows = []
+    for given in answers.replies:
+        prompt, tokens = engine._ready().prompt_ids(given["prompt"]), given["tokens"]
+        own = engine.complete(prompt, max_new_tokens=len(tokens), temperature=0, ignore_eos=True).tokens
+        changed = next((index for index, token in enumerate(tokens) if own[index : index + 1] != [token]), None)
+        differences = abs(engine.score(prompt + tokens)[-len(tokens) :] - given["logprobs"]).tolist()
+        rows.append({"prompt": given["prompt"], "first_changed": changed, "differences": differences})
+    return Agreement(answers.conditions, Conditions.of(engine).machine, rows)
