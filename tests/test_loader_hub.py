@@ -12,6 +12,7 @@ from huggingface_hub import constants
 from qwlab.errors import CheckpointError, DownloadError
 from qwlab.loader import hub
 from qwlab.loader.hub import locate
+from qwlab.loader.lora import read_adapter
 
 COMMIT = "1" * 40
 NEEDED = {"config.json", "generation_config.json", "tokenizer.json", "chat_template.jinja", "model.safetensors"}
@@ -129,6 +130,13 @@ def test_a_path_that_is_not_there_is_not_a_download(server, model):
     with pytest.raises(CheckpointError) as raised:
         locate(model)
     assert not isinstance(raised.value, DownloadError)
+
+
+@pytest.mark.parametrize("name", ["out/a--b", "out/a..b", "out/a.git", "out/a-", "out/" + "a" * 97, "out/a--b:m.gguf"])
+def test_a_name_that_the_hub_does_not_allow_is_a_missing_path(server, name):
+    for find in (locate, lambda path: read_adapter(path, None, None)):
+        with pytest.raises(CheckpointError, match="There is no"):
+            find(name)
 
 
 PARTS = ["Q4/m-00001-of-00002.gguf", "Q4/m-00002-of-00002.gguf"]

@@ -3,7 +3,6 @@
 import os
 import re
 import shlex
-from contextlib import suppress
 from pathlib import Path
 
 from qwlab.errors import CheckpointError, DownloadError
@@ -12,7 +11,6 @@ from qwlab.loader.gguf.header import MAGIC, part_names
 
 CONFIGS = ("config.json", "generation_config.json", "quantize_config.json")
 TOKENIZER_FILES = ("tokenizer.model", "merges.txt", "chat_template.jinja")  # beside the JSON ones
-HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 ANSWER_TIMEOUT_S = 5
 
 
@@ -23,17 +21,30 @@ def locate(model: str, *, weights: bool = True) -> Path:
         return _check_file(path)
     if path.suffix.lower() == ".gguf" and not os.path.isdir(path):
         repository, _, name = model.partition(":")
-        if name and HUB_ID.fullmatch(repository):
+        if name and is_hub_id(repository):
             return _download_gguf(repository, name, weights)
         raise CheckpointError(f"There is no file {model!r}. A GGUF file on the hub is named as owner/model:file.gguf.")
     if model and os.path.isdir(path):
         folder = path
-    elif HUB_ID.fullmatch(model):
+    elif is_hub_id(model):
         folder = _download(model, weights)
     else:
         raise CheckpointError(f"There is no folder {model!r}, and it is not a hub id such as Qwen/Qwen3.5-0.8B.")
     _check(folder, weights)
     return folder
+
+
+def is_hub_id(name: str) -> bool:
+    """As owner/name, and allowed by the hub, whose client raises its own error at a name such as out/a--b."""
+    if not re.fullmatch(r"[\w.-]+/[\w.-]+", name):
+        return False
+    from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+
+    try:
+        validate_repo_id(name)
+    except ValueError:
+        return False
+    return True
 
 
 def _check_file(path: Path) -> Path:
@@ -134,10 +145,9 @@ def download_files(repository: str, wanted: tuple[str, ...]) -> tuple[Path, list
         complete = set(wanted) <= set(names)
         return Path(hub.snapshot_download(repository, allow_patterns=list(wanted)) if complete else ""), names
     except Exception as error:
-        with suppress(ValueError):  # a name that the hub does not allow
-            found = [hub.try_to_load_from_cache(repository, name) for name in wanted]
-            if all(isinstance(path, str) for path in found):
-                return Path(str(found[0])).parent, list(wanted)
+        found = [hub.try_to_load_from_cache(repository, name) for name in wanted]
+        if all(isinstance(path, str) for path in found):
+            return Path(str(found[0])).parent, list(wanted)
         raise _download_error(repository, error) from error
 
 

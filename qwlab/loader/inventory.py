@@ -58,12 +58,15 @@ class Inventory:
     def _take(self, name: str, shape: Shape, dtypes: tuple[str, ...]) -> Entry:
         entry = self._left.pop(name, None)
         if entry is None:
-            raise CheckpointError(f"{self._path} lacks the tensor {name}.")
-        if entry.dtype not in dtypes:
-            raise CheckpointError(f"{name} is stored as {entry.dtype}, but qwlab reads it as {' or '.join(dtypes)}.")
-        if entry.shape != shape:
-            raise CheckpointError(f"{name} has shape {list(entry.shape)}, but {self._settings} implies {list(shape)}.")
-        return entry
+            problem = f"{self._path} lacks the tensor {name}."
+        elif entry.dtype not in dtypes:
+            problem = f"{name} is stored as {entry.dtype}, but qwlab reads it as {' or '.join(dtypes)}."
+        elif entry.shape != shape:
+            problem = f"{name} has shape {list(entry.shape)}, but {self._settings} implies {list(shape)}."
+        else:
+            return entry
+        # A GPU reads the draft head unasked, so the user may never have heard of it.
+        raise CheckpointError(problem + " SPECULATION=ngram or off runs without the MTP head." * ("mtp." in name))
 
     def _refuse_the_rest(self, skipped: re.Pattern[str], spec: ModelSpec) -> None:
         if unread := sorted(name for name in self._left if not skipped.match(name)):

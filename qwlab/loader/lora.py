@@ -16,7 +16,7 @@ from qwlab.errors import CheckpointError
 from qwlab.fields import Fields
 from qwlab.loader.checkpoint import Checkpoint, Entry
 from qwlab.loader.files import PICKLES, no_weights_error, read_json
-from qwlab.loader.hub import HUB_ID, download_files
+from qwlab.loader.hub import download_files, is_hub_id
 from qwlab.loader.inventory import FLOATS, PREFIXES
 from qwlab.loader.layout import Shape, model_layout
 from qwlab.spec import ModelSpec
@@ -116,7 +116,7 @@ def _locate(path: str) -> Path:
         raise CheckpointError(f"{path} is a file. Name the folder that holds {CONFIG} and {WEIGHTS}.")
     if path and os.path.isdir(folder):
         names = [file.name for file in folder.glob("*") if file.is_file()]
-    elif HUB_ID.fullmatch(path):
+    elif is_hub_id(path):
         folder, names = download_files(path, (CONFIG, WEIGHTS))
     else:
         raise CheckpointError(f"There is no folder {path!r}, and it is not a hub id such as owner/adapter.")

@@ -42,13 +42,15 @@ class Rounded(Source):
         return self.plain.needed(rows)
 
     def decode(self, stored: dict[str, Tensor], rows: range, columns: range) -> Matrix:
-        weight = self.plain.decode(stored, rows, columns)
+        """Whole groups are rounded and then cut, so that the weights do not depend on the number of ranks."""
+        first, end = columns.start - columns.start % self.target.group, columns.stop + -columns.stop % self.target.group
+        weight = self.plain.decode(stored, rows, range(first, end))
         assert isinstance(weight, Tensor)
-        return round_weight(weight, self.target.within(columns))
+        return round_weight(weight, self.target, range(columns.start - first, columns.stop - first))
 
 
-def round_weight(weight: Tensor, form: Form) -> QuantWeight:
-    """Zeros are whole, so a weight of 0 stays 0. A group that is not finite stays so."""
+def round_weight(weight: Tensor, form: Form, columns: range | None = None) -> QuantWeight:
+    """Zeros are whole, so a weight of 0 stays 0. A group that is not finite stays so. Only `columns` are kept."""
     groups, top = weight.float().unflatten(-1, (-1, form.group)), 2**form.bits - 1
     low, high = torch.aminmax(groups, dim=-1, keepdim=True)
     if form.zeros:
@@ -62,5 +64,9 @@ def round_weight(weight: Tensor, form: Form) -> QuantWeight:
     else:
         scales = (torch.maximum(high, -low) / (top // 2)).clamp(min=LEAST_SCALE).to(form.scale_dtype)
         codes, stored_zeros = (groups / scales).round_().add_((top + 1) // 2).clamp_(0, top), None
-    scales = scales[..., 0].mT.to(form.scale_dtype)
-    return QuantWeight.pack(codes.to(torch.uint8).flatten(-2), scales, stored_zeros, bits=form.bits)
+    codes, scales = codes.to(torch.uint8).flatten(-2), scales[..., 0].mT.to(form.scale_dtype)
+    if columns and len(columns) < codes.shape[-1]:
+        assert stored_zeros is None, "groups with zeros are the smallest, so they are never cut"
+        owners = [column // form.group for column in columns[:: form.within(columns).group]]
+        codes, scales = codes[..., columns.start : columns.stop], scales[..., owners, :]
+    return QuantWeight.pack(codes, scales, stored_zeros, bits=form.bits)

@@ -41,6 +41,14 @@ def test_every_matrix_is_rounded_and_stays_close(tmp_path, family, ranks, quanti
         assert 0.003 < error(ours[name], wanted) < ERRORS["int8" if sensitive else quantize], name
 
 
+@pytest.mark.parametrize("quantize", ERRORS)
+@pytest.mark.parametrize(("family", "heads"), [("qwen3_5_moe", 4), ("qwen3_moe", 12)])
+def test_the_rounded_weights_do_not_depend_on_the_ranks(tmp_path, family, heads, quantize):
+    spec = read_metadata(make_tiny(tmp_path, family, num_attention_heads=heads)).spec
+    one, two = (reassemble(spec, [load(tmp_path, quantize, rank=r, ranks=n) for r in range(n)]) for n in (1, 2))
+    torch.testing.assert_close(two, one, rtol=0, atol=0)
+
+
 def test_a_gptq_checkpoint_keeps_its_codes_and_each_projection_stays_one_part(tmp_path):
     folder = make_tiny(tmp_path, gptq=Gptq())
     before, after = load(folder, None), load(folder, "int8")
