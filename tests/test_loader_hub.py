@@ -139,6 +139,15 @@ def test_a_name_that_the_hub_does_not_allow_is_a_missing_path(server, name):
             find(name)
 
 
+def test_a_folder_that_may_not_be_entered_is_named(tmp_path, monkeypatch):
+    def refuse(path):
+        raise PermissionError(13, "Permission denied", str(path))
+
+    with monkeypatch.context() as patch, pytest.raises(CheckpointError, match=r"config\.json: Permission denied"):
+        patch.setattr(type(tmp_path), "is_file", refuse)  # no mode keeps root out
+        locate(str(tmp_path))
+
+
 PARTS = ["Q4/m-00001-of-00002.gguf", "Q4/m-00002-of-00002.gguf"]
 
 

@@ -30,7 +30,10 @@ def locate(model: str, *, weights: bool = True) -> Path:
         folder = _download(model, weights)
     else:
         raise CheckpointError(f"There is no folder {model!r}, and it is not a hub id such as Qwen/Qwen3.5-0.8B.")
-    _check(folder, weights)
+    try:
+        _check(folder, weights)
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {error.filename}: {error.strerror}.") from error
     return folder
 
 

@@ -107,6 +107,7 @@ def _fewest_that_hold(config: Config, metadata: Metadata, devices: list[torch.de
     """If none do, the most, whose plan will say what to change."""
     *fewer, most = _counts(metadata, len(devices))
     for ranks in fewer:
-        if plan_ahead(config, metadata, ranks, min(map(free_bytes, devices[:ranks])) - CONTEXT_BYTES).fits:
+        free = min(map(free_bytes, devices[:ranks])) - CONTEXT_BYTES
+        if plan_ahead(*settle_speculation(config, metadata, ranks, free), ranks, free).fits:
             return ranks
     return most

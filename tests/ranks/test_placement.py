@@ -90,6 +90,12 @@ def test_what_is_not_there_is_an_error(cards, settings, message):
         cards(**settings)
 
 
+@pytest.mark.parametrize(("speculation", "wanted"), [("auto", [0]), ("mtp", [0, 1])])
+def test_a_draft_head_that_was_asked_for_counts_towards_the_cards(cards, speculation, wanted):
+    metadata = replace(HEADLINE, has_draft_head=True)
+    assert cards(metadata=metadata, speculation=speculation, max_gpu_memory_gb=24) == wanted
+
+
 def test_a_shared_card_keeps_its_limit(cards):
     assert cards(seen=(1,), tensor_parallel_size=2, collectives="gloo", max_gpu_memory_gb=48) == [1, 1]
     assert 2 * plan_ahead(cards.config, HEADLINE, 2).budget_bytes == 46 * GIB

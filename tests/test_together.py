@@ -1,0 +1,186 @@
+"""Any mix of features gives the tokens of a plain run: one rank, one sequence at a time, no cache and no drafts."""
+
+import json
+import math
+import random
+from collections import Counter
+from functools import cache
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from qwlab import MaskExperts, Probe, Steer
+from qwlab.lab.random_adapter import write_random_adapter
+from qwlab.lab.tiny import FAMILIES, Gptq, make_tiny, read_tensors, write_tensors
+from tests.ranks.conftest import running, start  # noqa: F401
+
+# isort: split
+from tests.engine.helpers import assert_idle, ids, loop_of, open_engine, pretend_graphs, user
+from tests.formats.test_fp8 import make_pair
+
+GGUF = Path(__file__).parent / "fixtures" / "llama_cpp"
+FORMATS = ("plain", "gptq", "gguf", "int4", "fp8", "int8")
+DRAWS, LONGEST = 14, 64
+
+
+def add_draft_head(folder):
+    """A copy of the last block, which has attention."""
+    tensors, config = read_tensors(folder), json.loads((folder / "config.json").read_bytes())
+    last, size = f"model.layers.{config['num_hidden_layers'] - 1}.", config["hidden_size"]
+    head = {name.replace(last, "mtp.layers.0."): t.clone() for name, t in tensors.items() if name.startswith(last)}
+    head |= {
+        f"mtp.{name}.weight": torch.zeros(size) for name in ("norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding")
+    }
+    write_tensors(folder, tensors | head | {"mtp.fc.weight": torch.eye(size).repeat(1, 2)})
+    (folder / "config.json").write_text(json.dumps(config | {"mtp_num_hidden_layers": 1}))
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    @cache
+    def checkpoint(family, form):
+        """A model, and an adapter for it."""
+        root, hybrid = tmp_path_factory.mktemp(family), family.startswith("qwen3_5")
+        fields = {"num_hidden_layers": 2, "tie_word_embeddings": family == "qwen3_5"}
+        fields |= {"layer_types": ["linear_attention", "full_attention"]} if hybrid else {}
+        if form == "gguf":
+            path = GGUF / f"{family.replace('_', '')}.gguf"
+        elif form == "fp8":
+            path = make_pair(root, family, (32, 32), **fields)[0]
+        else:
+            path = make_tiny(root / "model", family, gptq=Gptq(targets="all") if form == "gptq" else None, **fields)
+        if hybrid and form != "gguf":
+            add_draft_head(path)
+        return path, write_random_adapter(root / "adapter", path, 4)
+
+    return checkpoint
+
+
+def draw_settings(draw, drafts):
+    page_size, chunk = draw.choice([4, 16]), draw.choice([3, 5, 13, 32, 512])
+    return {
+        "block_size": page_size,
+        "num_gpu_blocks": draw.choice([1, 1, 8]) * LONGEST // page_size,
+        "high_watermark": draw.choice([0.9, 1]),
+        "max_num_batched_tokens": chunk,
+        "max_num_seqs": min(draw.choice([1, 3, 5, 9]), chunk),
+        "prefix_cache": draw.random() < 0.8,
+        "max_snapshots": draw.choice([1, 8]),
+        "speculation": draw.choice(["off", "ngram", drafts, drafts]),
+        "draft_vocab_size": draw.choice([122, 10**6]),
+        "overlap": draw.random() < 0.7,
+    }
+
+
+def draw_options(draw, engine):
+    """A random model repeats itself, and so accepts drafts, once it has only a few letters to choose from."""
+    spec, letters = engine.model.spec, [engine.tokenizer.encode(letter)[-1] for letter in "xyz"]
+    options = {"seed": draw.randrange(99), "temperature": draw.choice([0, 1]), "ignore_eos": True}
+    options |= {"logit_bias": dict.fromkeys(letters[: draw.choice([2, 3])], 30), "adapter": draw.choice([None, "a"])}
+    extras = [
+        {"stop": ["xyx", "zy", "yyyyy"]},
+        {"stop_token_ids": letters[2:]},
+        {"frequency_penalty": 0.3, "repetition_penalty": 1.2},
+        {"steer": Steer(0, [draw.gauss(0, 1) for _ in range(spec.hidden_size)])},
+        {"steer": MaskExperts(None, 0)} if spec.experts else {},
+    ]
+    return options | (draw.choice(extras) if draw.random() < 0.6 else {})
+
+
+def draw_item(draw, engine):
+    item = {"prompt": ids(draw.choice([1, 9, 17, 20]), draw.randrange(2)), **draw_options(draw, engine)}
+    extras = [
+        {"prompt_logprobs": True},
+        {"probes": Probe("hidden", -1, slice(-1, len(item["prompt"]) + 3))},
+        {"json_schema": {"enum": ["xyxyx", "yzzy"]}, "ignore_eos": False},
+        {"prompt": ids(LONGEST - draw.randint(2, 9))},  # ends at MAX_SEQUENCE_LENGTH
+    ]
+    return item | {"max_new_tokens": draw.randint(8, 22)} | (draw.choice(extras) if draw.random() < 0.4 else {})
+
+
+def work(engine, seed):
+    """A batch, more of its prompts, a session and a fork. Returns the completions, and the tokens of `generate`."""
+    draw = random.Random(seed)
+    items = [draw_item(draw, engine) for _ in range(4)]
+    replies = engine.batch(items, logprobs=0, progress=False)
+    again = [
+        item | {"prompt": (item["prompt"] + reply.tokens)[: LONGEST - 2], "max_new_tokens": 3, "probes": None}
+        for item, reply in zip(items[2:], replies[2:], strict=True)
+    ]
+    replies += engine.batch(again, logprobs=0, progress=False)
+
+    messages, options = [user("a")], draw_options(draw, engine)
+    for _ in range(2):
+        replies.append(engine.chat(messages, session_id=0, max_new_tokens=7, logprobs=0, **options))
+        messages += [{"role": "assistant", "content": replies[-1].text}, user("b")]
+
+    parent, options = engine.create_sequence(ids(7)), draw_options(draw, engine)
+    stream = engine.generate(parent, 14, **options)
+    head = list(islice(stream, draw.randint(4, 9)))
+    child = engine.fork(parent)
+    branch = engine.generate(child, 6, **draw_options(draw, engine))
+    return replies, [head, list(branch), list(stream)]
+
+
+def assert_alike(got, wanted):
+    assert (got.error, got.tokens, got.text, got.finish_reason) == (
+        None,
+        wanted.tokens,
+        wanted.text,
+        wanted.finish_reason,
+    )
+    np.testing.assert_allclose(got.logprobs, wanted.logprobs, rtol=0, atol=1e-4)
+    np.testing.assert_allclose(got.prompt_logprobs or [], wanted.prompt_logprobs or [], rtol=0, atol=1e-4)
+    if wanted.probes:
+        np.testing.assert_allclose(got.probes["hidden"].values, wanted.probes["hidden"].values, rtol=0, atol=1e-4)
+
+
+def compare(seed, checkpoint, start_ranks):
+    """One draw. Returns what happened in it."""
+    draw, family, form = random.Random(seed), list(FAMILIES)[seed % len(FAMILIES)], FORMATS[seed % len(FORMATS)]
+    quantize = form if form.startswith("int") else None
+    path, adapter = checkpoint(family, "plain" if quantize else form)
+    model = {"quantize": quantize, "max_sequence_length": LONGEST}
+    settings = draw_settings(draw, "mtp" if family.startswith("qwen3_5") and form != "gguf" else "ngram")
+    ranks, padded = seed % 10 == 1, draw.random() < 0.7
+    print(seed, family, form, settings, f"{ranks=} {padded=}")
+
+    with open_engine(path, prefix_cache=False, max_num_seqs=1, **model) as plain:
+        plain.add_adapter("a", adapter)
+        wanted_replies, wanted_tokens = work(plain, seed)
+
+    engine, replayed = (start_ranks if ranks else open_engine)(path, **model, **settings), []
+    engine.add_adapter("a", adapter)
+    loop_of(engine).scheduler.break_even = draw.choice([0, 0.9])
+    if not ranks:
+        for pool in (pools := loop_of(engine).worker.pools).pages, *pools.slots:
+            pool.fill_(math.nan)
+        replayed = pretend_graphs(engine) if padded else []
+    replies, tokens = work(engine, seed)
+    for got, wanted in zip(replies, wanted_replies, strict=True):
+        assert_alike(got, wanted)
+    assert tokens == wanted_tokens
+    assert_idle(engine)
+
+    accepted = sum(step.new_tokens - step.drafts // 3 for step in engine.trace.steps if step.drafts)
+    return Counter(
+        {
+            "hit": sum(reply.cached_tokens > 0 for reply in replies),
+            "preemption": engine.trace.count("preempt"),
+            f"accepted {settings['speculation']} draft": accepted,
+            "accepted draft on two ranks": accepted * ranks,
+            "padded round with an adapter": sum(shape.width > 1 and shape.adapted for shape in replayed),
+            "padded steered step": sum(shape.steered for shape in replayed),
+        }
+    )
+
+
+def test_any_mix_of_features_gives_the_plain_tokens(checkpoint, start):  # noqa: F811
+    seen = Counter()
+    for seed in range(DRAWS):
+        seen.update(compare(seed, checkpoint, start))
+    assert {kind for kind, count in seen.items() if not count} <= {"accepted off draft"}, seen
+    assert seen["accepted mtp draft"] and seen["accepted ngram draft"], seen
