@@ -14,6 +14,7 @@ from qwlab.engine.engine import InferenceEngine
 from qwlab.engine.options import whole
 from qwlab.engine.planning import plan, refuse_unsupported
 from qwlab.errors import ConfigError, RequestError
+from qwlab.lab.describe import count
 from qwlab.lab.presets import PRESETS
 from qwlab.lab.stored import Conditions, Stored, Table
 from qwlab.memory import MemoryPlan
@@ -72,11 +73,12 @@ def answer(engine: InferenceEngine, prompts: Iterable[str], new_tokens: int = 32
 
 @dataclass(frozen=True, repr=False)
 class Agreement(Stored):
-    other: str  # the machine of the engine that was compared
+    other_ranks: int  # of the engine that was compared
+    other_machine: str
     replies: Table
 
     def headline(self) -> str:
-        return f"{self.conditions.line}.\nCompared with {self.other}."
+        return f"{self.conditions.line}.\nCompared with {count(self.other_ranks, 'rank')} on {self.other_machine}."
 
     def records(self) -> Table:
         return self.replies
@@ -101,4 +103,4 @@ def compare_answers(answers: Answers, engine: InferenceEngine) -> Agreement:
         changed = next((index for index, token in enumerate(tokens) if own[index : index + 1] != [token]), None)
         differences = abs(engine.score(prompt + tokens)[-len(tokens) :] - given["logprobs"]).tolist()
         rows.append({"prompt": given["prompt"], "first_changed": changed, "differences": differences})
-    return Agreement(answers.conditions, Conditions.of(engine).machine, rows)
+    return Agreement(answers.conditions, len(engine.memory().devices), Conditions.of(engine).machine, rows)

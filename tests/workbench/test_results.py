@@ -19,12 +19,14 @@ from qwlab.lab.inside import compare_experts, find_directions, sweep_steering
 from qwlab.lab.ranks import answer, compare_answers
 from qwlab.lab.stored import Conditions
 from qwlab.lab.studies import compare_batches, find_fact
+from qwlab.lab.thinking import ThinkingStudy
 from qwlab.lab.tiny import reference_model
 from qwlab.lab.twins import SideBySide, swap_each, write_small_model
 from qwlab.lab.watermarks import Footprint, Recording, crowd
 from qwlab.ops import TORCH
 from tests.workbench.conftest import HOSTILE, HOSTILE_ID
 from tests.workbench.test_drafting import FEATURES
+from tests.workbench.test_thinking import TRIALS
 
 KINDS = {"context": ContextProfile, "watermarks": Recording, "footprint": Footprint}
 
@@ -180,6 +182,7 @@ def test_every_figure_can_be_drawn_and_names_its_model_and_machine(engine, tiny,
         "check": [engine, run_check(engine, tokens=16)],
         "bench": [run_bench(engine.config, cases=["1x8+2"], repeats=1)],
         "acceptance": [compare_drafts(engine.config, ["ababab"], new_tokens=16)],
+        "thinking": [ThinkingStudy(Conditions.of(engine), 0, TRIALS)],
         "agreement": [compare_answers(answer(engine, ["Hi"], 2), engine)],
         **dict.fromkeys(["ranks", "rounds"], [engine]),
     }

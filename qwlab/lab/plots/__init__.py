@@ -1,6 +1,6 @@
 """A figure for each result. Each takes and returns an Axes, and names the model and the machine."""
 
-from qwlab.lab.plots.accuracy import plot_check, plot_drift, plot_recall, plot_tokens, plot_twins
+from qwlab.lab.plots.accuracy import plot_check, plot_drift, plot_recall, plot_thinking, plot_tokens, plot_twins
 from qwlab.lab.plots.context import plot_chunks, plot_first_token, plot_ops
 from qwlab.lab.plots.drafts import plot_acceptance, plot_payoff, plot_rounds
 from qwlab.lab.plots.inside import plot_directions, plot_experts, plot_masking, plot_reading, plot_sweep
@@ -34,6 +34,7 @@ __all__ = [
     "plot_replies",
     "plot_rounds",
     "plot_sweep",
+    "plot_thinking",
     "plot_tokens",
     "plot_twins",
 ]

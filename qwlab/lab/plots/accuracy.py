@@ -10,6 +10,7 @@ from qwlab.lab.frames import tokens_frame
 from qwlab.lab.plots.canvas import BLUE, ORANGE, frame, legend, series, whole_ticks
 from qwlab.lab.stored import Conditions
 from qwlab.lab.studies import BatchStudy, Recall
+from qwlab.lab.thinking import ThinkingStudy
 from qwlab.lab.twins import Twins
 
 LABELLED_TOKENS = 48
@@ -54,6 +55,23 @@ def plot_drift(study: BatchStudy, ax: Axes | None = None) -> Axes:
     ax.xaxis.set_major_locator(whole_ticks())
     ax.yaxis.set_major_formatter("{x:g}")
     return legend(ax, 2)
+
+
+def plot_thinking(study: ThinkingStudy, ax: Axes | None = None) -> Axes:
+    """Accuracy against the thinking that each budget led to, and the share of replies that it cut off."""
+    rows, x = study.to_frame(), "thinking tokens, the mean for each budget"
+    ax = frame(ax, study.conditions, "What thinking buys", x, "share of questions", height=4)
+    spent = rows.thinking_tokens
+    ax.plot(spent, rows.accuracy, label="right, with a 95% interval", **series(0))
+    ax.vlines(spent, rows.low, rows.high, color=BLUE, linewidth=1)
+    ax.plot(spent, rows.cut_off, linestyle="--", label="cut off by the budget", **series(1))
+    ax.set_xscale("symlog", linthresh=32, linscale=0.3)
+    ax.set_xticks([0, *(4**n for n in range(2, 10) if 4**n < 4 * spent.max())])
+    ax.set(xlim=(-4, 1.3 * spent.max() + 4), ylim=(0, 1))
+    ax.minorticks_off()
+    ax.xaxis.set_major_formatter("{x:,.0f}")
+    ax.yaxis.set_major_formatter("{x:.0%}")
+    return legend(ax)
 
 
 def plot_check(engine: InferenceEngine, check: Check, ax: Axes | None = None) -> Axes:

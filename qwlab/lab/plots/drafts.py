@@ -19,7 +19,8 @@ def plot_acceptance(study: DraftStudy, ax: Axes | None = None) -> Axes:
     for run in study.runs:
         if run["rounds"]:
             label = f"{run['drafts']}, {run['sampling']}: {run['tokens_a_round']:.2f} tokens a round"
-            style = series(run["drafts"] == "ngram") | {"linestyle": "-" if run["sampling"] == "greedy" else "--"}
+            style = series(run["drafts"] == "ngram")
+            style["linestyle"] = "-" if run["sampling"] == "greedy" else "--"
             ax.plot(places, [run[f"draft_{place}"] for place in places], label=label, **style)
     ax.set(xticks=places, xlim=(0.8, ROUND - 0.8), ylim=(0, 1))
     ax.yaxis.set_major_formatter("{x:.0%}")

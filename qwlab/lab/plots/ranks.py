@@ -4,13 +4,14 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from qwlab.engine.engine import InferenceEngine
+from qwlab.lab.describe import count
 from qwlab.lab.plots.canvas import frame, legend, memory_parts, series, size, unit, whole_ticks
 from qwlab.lab.ranks import Agreement
 from qwlab.lab.stored import Conditions
 
 
 def plot_ranks(engine: InferenceEngine, ax: Axes | None = None) -> Axes:
-    """What each rank has set aside, by part. The legend has the first rank's sizes."""
+    """What each rank has set aside, by part."""
     devices = engine.memory().devices
     budget, most = devices[0].budget_bytes, max(device.total_bytes for device in devices)
     scale, name = unit(most)
@@ -20,17 +21,18 @@ def plot_ranks(engine: InferenceEngine, ax: Axes | None = None) -> Axes:
     for rank, device in enumerate(devices):
         left = 0.0
         for part, colour, held in memory_parts(device.parts):
-            bar = ax.barh(rank, held / scale, 0.6, left, color=colour, label="" if rank else f"{part}, {size(held)}")
+            bar = ax.barh(rank, held / scale, 0.6, left, color=colour, label="" if rank else part)
             left += held / scale
         ax.bar_label(bar, [size(device.total_bytes)], padding=4)
     ax.set_yticks(range(len(devices)), [f"rank {rank}" for rank in range(len(devices))])
     ax.set(xlim=(0, 1.15 * most / scale), ylim=(len(devices) - 0.5, -0.5))
-    return legend(ax, 3)
+    return legend(ax, 5)
 
 
 def plot_agreement(agreement: Agreement, ax: Axes | None = None) -> Axes:
     """How far the two engines' log-probabilities are apart. A cross marks the first token on which they differ."""
-    ax = frame(ax, agreement.conditions, "Do the two engines agree?", "token of the reply", "", height=4)
+    title = f"Agreement with {count(agreement.other_ranks, 'rank')}"
+    ax = frame(ax, agreement.conditions, title, "token of the reply", "", height=4)
     for index, reply in enumerate(agreement.replies):
         style, changed, differences = series(index), reply["first_changed"], np.array(reply["differences"])
         label = f"prompt {index + 1}: {'same tokens' if changed is None else f'differs from {changed}'}"
