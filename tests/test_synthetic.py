@@ -89,11 +89,13 @@ def test_forty_layers_stay_finite_and_spread_their_routing(tmp_path):
         if name.endswith("mlp.gate"):
             module.register_forward_hook(lambda _, __, output: picks.append(output[-1].flatten().bincount()))
         elif name.endswith(("out_proj", "o_proj", "mlp.experts", "mlp.shared_expert")):
-            module.register_forward_hook(lambda _, __, output: sizes.append(output.std()))
-    logits = model(torch.randperm(1024, generator=torch.Generator().manual_seed(0))[None, :256]).logits
+            # At five times the depth of full gain, a branch is a fifth as large, and the routed experts a 25th.
+            undo = 1 if name.endswith("o_proj") else 25 if name.endswith("mlp.experts") else 5
+            module.register_forward_hook(lambda _, __, output, undo=undo: sizes.append(undo * output.std()))
+    logits = model(torch.randperm(1024, generator=torch.Generator().manual_seed(0))[None]).logits
     assert 1.5 < logits.std() < 2.5
     assert len(sizes) == 120 and 0.1 < min(sizes) and max(sizes) < 0.5
-    shares = torch.stack(picks) / 64  # 256 tokens pick 4 of 16
+    shares = torch.stack(picks) / 256  # 1,024 tokens pick 4 of 16
     assert 0.4 < shares.min() and shares.max() < 1.8
 
 

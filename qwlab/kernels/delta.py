@@ -83,9 +83,9 @@ def _delta_step(x, conv, decay_rate, dt_bias, norm, states, rings, journal, out,
     for index in tl.static_range(WIDTH):
         line = x + (first + index) * STRIDE
         z_at, b_at = line + CHANNELS + head * DV + value_dims, line + CHANNELS + HEADS * DV + head
-        lines += ([tl.load(each) for each in (line + q_at, line + k_at, line + v_at, z_at, b_at, b_at + HEADS)],)
+        lines += ([tl.load(each) for each in (line + q_at, line + k_at, line + v_at, z_at, b_at, b_at + HEADS)],)  # type: ignore
     for index in tl.static_range(WIDTH):
-        new_q, new_k, new_v, z, b, a = lines[index]
+        new_q, new_k, new_v, z, b, a = lines[index]  # type: ignore[var-annotated]
         q, q_sums = _convolve(new_q, q_sums, q_taps)
         k, k_sums = _convolve(new_k, k_sums, k_taps)
         v, v_sums = _convolve(new_v, v_sums, v_taps)

@@ -46,10 +46,10 @@ def plan_ahead(config: Config, metadata: Metadata, ranks: int, free: int | None 
     """One rank's plan, from the model's config alone."""
     itemsize = 4 if choose_dtype(config, metadata.weight_bytes(4), config.device != "cpu") == "float32" else 2
     weights = share_of_weights(metadata.spec, metadata.weight_bytes(itemsize), itemsize, ranks)
-    weights += weights // 160 * (config.device != "cpu")  # the gaps that CUDA's allocator leaves: 0.5% of the 35B model
+    gaps = 0 if config.device == "cpu" else weights // 160  # CUDA's allocator leaves 0.5% among the 35B model's
     return plan_memory(
         metadata.spec, config, weight_bytes=weights, itemsize=itemsize, on_gpu=config.device in ("auto", "cuda"),
-        free_bytes=free, ranks=ranks,
+        free_bytes=free, unforeseen_bytes=gaps, ranks=ranks,
     )  # fmt: skip
 
 
