@@ -18,12 +18,13 @@ from qwlab.lab.tiny import FAMILIES, Gptq, make_tiny, read_tensors, write_tensor
 from tests.ranks.conftest import running, start  # noqa: F401
 
 # isort: split
-from tests.engine.helpers import assert_idle, ids, loop_of, open_engine, pretend_graphs, user
+from tests.engine.helpers import GREEDY, assert_idle, ids, loop_of, open_engine, pretend_graphs, user
 from tests.formats.test_fp8 import make_pair
 
 GGUF = Path(__file__).parent / "fixtures" / "llama_cpp"
 FORMATS = ("plain", "gptq", "gguf", "int4", "fp8", "int8")
 DRAWS, LONGEST = 14, 64
+AGAIN = {"max_new_tokens": 2, "probes": None, "steer": None, "prompt_logprobs": False}  # may read the cache
 
 
 def add_draft_head(folder):
@@ -102,13 +103,13 @@ def draw_item(draw, engine):
 
 
 def work(engine, seed):
-    """A batch, more of its prompts, a session and a fork. Returns the completions, and the tokens of `generate`."""
+    """A batch, more of its prompts, a session, and a fork that goes on after a stop string."""
     draw = random.Random(seed)
     items = [draw_item(draw, engine) for _ in range(4)]
     replies = engine.batch(items, logprobs=0, progress=False)
     again = [
-        item | {"prompt": (item["prompt"] + reply.tokens)[: LONGEST - 2], "max_new_tokens": 3, "probes": None}
-        for item, reply in zip(items[2:], replies[2:], strict=True)
+        item | {"prompt": (item["prompt"] + reply.tokens)[: LONGEST - 2], **AGAIN}
+        for item, reply in zip(items, replies, strict=True)
     ]
     replies += engine.batch(again, logprobs=0, progress=False)
 
@@ -122,7 +123,9 @@ def work(engine, seed):
     head = list(islice(stream, draw.randint(4, 9)))
     child = engine.fork(parent)
     branch = engine.generate(child, 6, **draw_options(draw, engine))
-    return replies, [head, list(branch), list(stream)]
+    tokens = [head, list(branch), list(stream)]
+    tokens.append(list(engine.generate(child, 9, **options | {"stop": ["xx", "yy", "zz", "xy"], "steer": None})))
+    return replies, [*tokens, list(engine.generate(child, 3, adapter=options["adapter"], **GREEDY))]
 
 
 def assert_alike(got, wanted):
