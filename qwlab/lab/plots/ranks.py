@@ -26,7 +26,7 @@ def plot_ranks(engine: InferenceEngine, ax: Axes | None = None) -> Axes:
         ax.bar_label(bar, [size(device.total_bytes)], padding=4)
     ax.set_yticks(range(len(devices)), [f"rank {rank}" for rank in range(len(devices))])
     ax.set(xlim=(0, 1.15 * most / scale), ylim=(len(devices) - 0.5, -0.5))
-    return legend(ax, 5)
+    return legend(ax, 5 if len(memory_parts(devices[0].parts)) <= 5 else 4)
 
 
 def plot_agreement(agreement: Agreement, ax: Axes | None = None) -> Axes:
