@@ -211,6 +211,8 @@ def _problem(plan: MemoryPlan, spec: ModelSpec, config: Config, ceiling: int) ->
         )
     if plan.seats > plan.step_tokens:
         return f"MAX_NUM_SEQS ({plan.seats}) must not be above MAX_NUM_BATCHED_TOKENS ({plan.step_tokens})."
+    if "speculation" in plan.parts and plan.step_tokens < ROUND:
+        return f"Speculation needs MAX_NUM_BATCHED_TOKENS of {ROUND} or more. Raise it, or set SPECULATION=off."
     if 0 < length <= plan.longest_possible:
         return None
     remedies = [f"lower MAX_SEQUENCE_LENGTH to {plan.longest_possible:,}"] if plan.longest_possible else []

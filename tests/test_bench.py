@@ -42,8 +42,9 @@ def test_transformers_is_timed_on_the_same_case(tmp_path, monkeypatch):
     folder, output = make_tiny(tmp_path / "model", "llama"), tmp_path / "peer.json"
     monkeypatch.setattr(sys, "argv", ["peers", "transformers", str(folder), str(output), "2x8+5", "--repeats", "2"])
     peers.main()
-    (row,) = Benchmark.load(output).rows
-    assert row["case"] == "2x8+5" and len(row["runs"]) == 2 and row["decode_tokens_per_s"] > 0
+    rows = Benchmark.load(output).rows
+    assert [row["engine"] for row in rows] == ["qwlab", "transformers"]
+    assert all(row["case"] == "2x8+5" and len(row["runs"]) == 2 and row["decode_tokens_per_s"] > 0 for row in rows)
 
 
 def test_files_that_cannot_be_read_or_written(tmp_path):

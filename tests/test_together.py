@@ -61,7 +61,7 @@ def checkpoint(tmp_path_factory):
 
 
 def draw_settings(draw, drafts):
-    page_size, chunk = draw.choice([4, 16]), draw.choice([3, 5, 13, 32, 512])
+    page_size, chunk = draw.choice([4, 16]), draw.choice([4, 5, 13, 32, 512])
     return {
         "block_size": page_size,
         "num_gpu_blocks": draw.choice([1, 1, 8]) * LONGEST // page_size,

@@ -32,7 +32,7 @@ def _read_item(requests: Requests, item: Any, options: Mapping[str, Any]) -> Req
 
 def _read_items(requests: Requests, prompts: Any, options: Mapping[str, Any]) -> list[Request | Completion]:
     """A refused item is finished already. Options that are wrong for all, or a batch with nothing to run, raise."""
-    if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
+    if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable) or getattr(prompts, "ndim", 1) == 0:
         raise RequestError("batch takes a list of prompts. For one, use complete or chat.")
     requests.options({name: value for name, value in options.items() if name not in CHAT_OPTIONS}, 0)
     items: list[Request | Completion] = []

@@ -137,7 +137,7 @@ def run_check(
     elif not all(figure.passed for figure in fast[0 if sense.passed else 1 :]):
         problems.append(
             "The fast path's answers differ from plain torch's, yet no single layer does. Suspect the head, the "
-            "sampler, the CUDA graphs, or rounding that grows through the layers."
+            "sampler, the CUDA graphs, speculation (try SPECULATION=off), or rounding that grows through the layers."
         )
     return Check(notes, (*centring, sense, *fast, *worst), layers, tuple(problems))
 

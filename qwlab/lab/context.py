@@ -129,7 +129,9 @@ def _run(
 ) -> tuple[float, float, list[StepRecord]]:
     """Seconds to the first token and from there to the last, and the steps that read the prompt."""
     started, times = time.perf_counter(), []
-    seq_id = engine.create_sequence(prompt)
+    seq_id, scheduler = engine.create_sequence(prompt), engine._ready().loop.scheduler
+    # A reply to random ids tends to loop, so drafts would flatter the decoding rate.
+    usual, scheduler.break_even = scheduler.break_even, float("inf")
     try:
         stream = engine.generate(seq_id, new, temperature=0, ignore_eos=True)
         stream.on_prompt = progress
@@ -137,6 +139,7 @@ def _run(
             times.append(time.perf_counter())
             progress(len(prompt), len(prompt))
     finally:
+        scheduler.break_even = usual
         engine.free(seq_id)
     since = started - engine.trace.started
     chunks = [step for step in list(engine.trace.steps) if step.time_s > since and step.prompt_tokens]

@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+from qwlab.config import Config
+from qwlab.engine.engine import InferenceEngine
 from qwlab.errors import QwlabError
 from qwlab.lab import bench
 from qwlab.lab.bench import Benchmark, Case
@@ -95,6 +97,17 @@ def time_peer(run: Runner, case: Case, repeats: int, vocab_size: int) -> dict[st
     return bench.row_of(case, runs)
 
 
+def take_turns(run: Runner, folder: Path, case: Case, repeats: int) -> list[dict[str, Any]]:
+    """Rows for qwlab and the peer on the CPU, whose speed drifts too much for separate runs to be compared."""
+    runs: dict[str, list[dict[str, float]]] = {"qwlab": [], "transformers": []}
+    config = Config(model_path=str(folder), device="cpu", dtype="float32", prefix_cache=False, env_file=False)
+    with InferenceEngine(config) as engine:
+        for _ in range(repeats):
+            runs["qwlab"] += bench.time_case(engine, case, 1)["runs"]
+            runs["transformers"] += time_peer(run, case, 1, engine.model.spec.vocab_size)["runs"]
+    return [{"engine": name, **bench.row_of(case, each)} for name, each in runs.items()]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m qwlab.lab.peers", description="Time another engine.")
     parser.add_argument("peer", choices=["vllm", "transformers"])
@@ -115,7 +128,10 @@ def main() -> None:
         time_peer(run, bench.parse_case(warm_up), 1, spec.vocab_size)
     result = Benchmark(setup, [], {})
     for case in cases:
-        result.rows.append(time_peer(run, case, arguments.repeats, spec.vocab_size))
+        if on_gpu:
+            result.rows.append(time_peer(run, case, arguments.repeats, spec.vocab_size))
+        else:
+            result.rows.extend(take_turns(run, folder, case, arguments.repeats))
         result.save(arguments.output)
     print(result)
 

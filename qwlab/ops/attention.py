@@ -24,19 +24,19 @@ def rope_table(rope: RopeSpec, length: int, device: torch.device) -> Tensor:
 def split_heads(qkv: Tensor, spec: AttentionSpec) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
     """Views [tokens, heads, dim] of the queries, their gates, the keys and the values."""
     heads = qkv.unflatten(-1, (-1, spec.head_dim))
-    q, k, v = heads.split([spec.heads * (1 + spec.gated), spec.kv_heads, spec.kv_heads], 1)
+    q, k, v = heads.split_with_sizes([spec.heads * (1 + spec.gated), spec.kv_heads, spec.kv_heads], 1)
     return (q[:, ::2], q[:, 1::2], k, v) if spec.gated else (q, None, k, v)
 
 
-def _rotate(x: Tensor, turns: Tensor, rope: RopeSpec) -> Tensor:
-    cos, sin = turns[:, :1], turns[:, 1:]
+def _rotate_(x: Tensor, turns: Tensor, rope: RopeSpec) -> Tensor:
+    cos, sin = turns.chunk(2, 1)
     half = rope.dims // 2
     first, second = slice(half), slice(half, rope.dims)
     if rope.adjacent:
         first, second = slice(0, rope.dims, 2), slice(1, rope.dims, 2)
-    a, b, y = x[..., first], x[..., second], x.clone()
-    y[..., first], y[..., second] = a * cos - b * sin, b * cos + a * sin
-    return y
+    a, b = x[..., first], x[..., second]
+    x[..., first], x[..., second] = a * cos - b * sin, b * cos + a * sin
+    return x
 
 
 def rotate_and_store(qkv: Tensor, weights: AttentionWeights, spec: AttentionSpec, pages: Pages, batch: Batch) -> Tensor:
@@ -44,37 +44,33 @@ def rotate_and_store(qkv: Tensor, weights: AttentionWeights, spec: AttentionSpec
     q, _, k, v = split_heads(qkv, spec)
     if weights.q_norm is not None and weights.k_norm is not None:
         q, k = rms_norm(q, weights.q_norm), rms_norm(k, weights.k_norm)
-    q, k = _rotate(torch.cat([q, k], 1), batch.rope[batch.positions], spec.rope).split([spec.heads, spec.kv_heads], 1)
-    page_size = pages.keys.shape[1]
-    for row in batch.rows:
-        positions = batch.positions[row.tokens]
-        where = batch.page_table[row.seat, positions // page_size], positions % page_size
-        pages.keys[where], pages.values[where] = k[row.tokens], v[row.tokens]
+    q, k = _rotate_(torch.cat([q, k], 1), batch.turns, spec.rope).split_with_sizes([spec.heads, spec.kv_heads], 1)
+    places = batch.places(pages.keys.shape[1])
+    for pool, new in zip(pages, (k, v), strict=True):
+        pool.flatten(0, 1).index_copy_(0, places.written, new if places.live is None else new[places.live])
     return q.contiguous()  # as the attention kernel expects, should it be the one to follow
 
 
 def attend(q: Tensor, gate: Tensor | None, pages: Pages, batch: Batch) -> Tensor:
     """Each query attends to its sequence up to itself; then times sigmoid(gate). Returns [tokens, heads * dim]."""
     out = q.new_zeros(q.shape)
-    _, page_size, kv_heads, _ = pages.keys.shape
-    group = q.shape[1] // kv_heads
-    for row in batch.rows:
-        queries, answers = q[row.tokens], out[row.tokens]
-        length = row.position + len(queries)
-        ids = batch.page_table[row.seat, : -(-length // page_size)]
-        k, v = (pool.index_select(0, ids).flatten(0, 1)[:length].transpose(0, 1)[None] for pool in pages)
-        step = max(SCORES_AT_ONCE // (length * q.shape[1]), 1)
-        for first in range(0, len(queries), step):
-            # The heads that share a kv head become more rows of one query matrix, so k and v are not repeated.
-            piece = queries[first : first + step].unflatten(1, (kv_heads, group)).transpose(0, 1)
-            n = piece.shape[1]
-            end = row.position + first + n
-            mask = None
-            if n > 1:
-                keys = torch.arange(end, device=q.device)
-                mask = keys <= keys[-n:].repeat_interleave(group)[:, None]
+    _, page_size, kv_heads, dim = pages.keys.shape
+    keys, values = (pool.view(1, -1, kv_heads, dim) for pool in pages)
+    for row, lines in zip(batch.rows, batch.places(page_size).context, strict=True):
+        k, v = keys.index_select(1, lines).transpose(1, 2), values.index_select(1, lines).transpose(1, 2)
+        # The heads that share a kv head become more rows of one query matrix, so k and v are not repeated.
+        if len(lines) == row.position + 1:
+            y = F.scaled_dot_product_attention(q[row.tokens].reshape(1, kv_heads, -1, dim), k, v)
+            out[row.tokens] = y.reshape(-1, dim)
+            continue
+        step = max(SCORES_AT_ONCE // (len(lines) * q.shape[1]), 1)
+        end = row.position
+        for queries, answers in zip(q[row.tokens].split(step), out[row.tokens].split(step), strict=True):
+            piece, n = queries.unflatten(1, (kv_heads, -1)).transpose(0, 1), len(queries)
+            seen = torch.arange(end := end + n, device=q.device)
+            mask = seen <= seen[-n:].repeat_interleave(piece.shape[2])[:, None]
             y = F.scaled_dot_product_attention(piece.flatten(1, 2)[None], k[:, :, :end], v[:, :, :end], mask)
-            answers[first : first + n] = y[0].unflatten(1, (n, group)).transpose(0, 1).flatten(1, 2)
+            answers.copy_(y[0].unflatten(1, (n, -1)).transpose(0, 1).flatten(1, 2))
     if gate is not None:
         out *= gate.sigmoid()
     return out.flatten(1)

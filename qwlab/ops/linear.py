@@ -19,7 +19,8 @@ def swiglu(x: Tensor) -> Tensor:
 
 def matmul(x: Tensor, matrix: Matrix) -> Tensor:
     if isinstance(matrix, Tensor):
-        return F.linear(x, matrix)
+        # For a few tokens, MKL is up to twice as fast with the weights on the left.
+        return (matrix @ x.T).T.contiguous() if x.is_cpu and 1 < len(x) <= 64 else F.linear(x, matrix)
     if matrix.order is not None:
         x = x[:, matrix.order]
     outputs, inputs = matrix.shape

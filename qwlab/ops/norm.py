@@ -9,8 +9,7 @@ from qwlab.ops.weights import Norm
 
 def rms_norm(x: Tensor, norm: Norm, *, residual: Tensor | None = None) -> Tensor:
     """Norm the last axis of x, then add `residual`."""
-    wide = x.float()
-    y = (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + norm.eps) * norm.weight).to(x.dtype)
+    y = torch.rms_norm(x.float(), norm.weight.shape, norm.weight, norm.eps).to(x.dtype)
     return y if residual is None else residual + y
 
 

@@ -5,6 +5,7 @@ from enum import IntEnum
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from qwlab.step import MAX_STOP_IDS
@@ -88,6 +89,14 @@ class Taps(Protocol):
         """The residual stream for the next block."""
 
 
+class Places(NamedTuple):
+    """Lines of a pool of pages laid end to end, for the plain torch ops."""
+
+    context: list[Tensor]  # for each live row, those of all its tokens so far
+    written: Tensor  # those of the step's live tokens
+    live: Tensor | None  # which tokens those are, unless all
+
+
 @dataclass(frozen=True)
 class Batch:
     """A step's tokens, flat: first `singles` rows of one token each, then the long rows."""
@@ -120,3 +129,22 @@ class Batch:
             for first, n, chunk, count in spans
             if positions[first] >= 0
         ]
+
+    @cached_property
+    def turns(self) -> Tensor:
+        return self.rope[self.positions]
+
+    def places(self, page_size: int) -> Places:
+        """Worked out once for all blocks."""
+        if "_places" not in vars(self):
+            offsets, context, written = torch.arange(page_size, device=self.tokens.device), [], []
+            for row in self.rows:
+                length = row.position + row.tokens.stop - row.tokens.start
+                pages = self.page_table[row.seat, : -(-length // page_size), None].long()
+                context.append((pages * page_size + offsets).flatten()[:length])
+                written.append(context[-1][row.position :])
+            lines = torch.cat([offsets[:0], *written])
+            vars(self)["_places"] = Places(
+                context, lines, None if len(lines) == len(self.tokens) else self.positions >= 0
+            )
+        return vars(self)["_places"]

@@ -35,6 +35,8 @@ def read_schema(schema: Any) -> dict[str, Any]:
 def choose_tools(tools: Any, choice: Any) -> tuple[list[Function], str]:
     """The functions that may be called, and "none", "auto", "required" or "named"."""
     functions = [tool["function"] for tool in plain_tools(tools)]
+    if not isinstance(choice, str | Mapping | None):
+        raise RequestError(f"tool_choice must be a string or a dict, not {type(choice).__name__}.")
     if choice in (None, "auto", "none"):
         return [] if choice == "none" else functions, choice or "auto"
     if not functions:

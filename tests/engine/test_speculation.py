@@ -196,6 +196,11 @@ def test_ngram_drafts_continue_the_latest_match_past_a_step_in_flight():
     assert Drafter().propose(tokens[:-1], 9) is None is Drafter().propose([1], 0)
 
 
+def test_steps_too_small_for_a_round_are_refused(start):
+    with pytest.raises(qwlab.BudgetError, match="MAX_NUM_BATCHED_TOKENS of 4"):
+        start(speculation="ngram", max_num_batched_tokens=3)
+
+
 def test_a_checkpoint_that_lost_its_draft_head_says_so(start, tmp_path):
     folder = shutil.copytree(MINIATURE, tmp_path / "stripped")
     assert qwlab.plan(Config(model_path=str(folder), env_file=False)).speculation == "mtp"
