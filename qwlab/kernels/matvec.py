@@ -4,7 +4,8 @@ A tile is [runs, rows, 8]. A *run* is 16 bytes of one row, and so one thread's l
 codes that cover 16 or 32 inputs. `fetch` needs no activations, so a kernel can call it before it waits.
 
 In that order, and with no more threads than runs, Triton gives a thread the same run of every row and of the input,
-and nothing passes through shared memory before the final sum.
+and nothing passes through shared memory before the final sum. From Triton 3.7 on that takes the first two axes the
+other way round, which `along` and `row_sums` see to.
 """
 
 from typing import Any
@@ -15,6 +16,8 @@ from torch import Tensor
 
 from qwlab.kernels.launch import silu
 from qwlab.ops.quant import Matrix
+
+RUNS = tl.constexpr(int(tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 7)))  # their axis in a tile
 
 
 def pointers(matrix: Matrix | None) -> tuple[Tensor | None, ...]:
@@ -30,16 +33,24 @@ def layout(matrix: Matrix, prefix: str = "") -> dict[str, Any]:
 
 
 @triton.jit
+def along(values, AXIS: tl.constexpr):
+    if AXIS == 0:
+        return values[:, None, None]
+    else:
+        return values[None, :, None]
+
+
+@triton.jit
 def run_starts(first, BLOCK_K: tl.constexpr, BITS: tl.constexpr):
     """How many weights of a row come before each run of a block, as [runs, 1, 1]."""
-    return first + tl.arange(0, BLOCK_K * BITS // 128)[:, None, None] * (128 // BITS)
+    return first + along(tl.arange(0, BLOCK_K * BITS // 128), RUNS) * (128 // BITS)
 
 
 @triton.jit
 def fetch(weights, scales, zeros, expert, rows, k, live, N: tl.constexpr, K: tl.constexpr, BITS: tl.constexpr,
           GROUP: tl.constexpr):  # fmt: skip
     """The runs that start at k in `rows` [rows]. `expert` is one number, or one for each run."""
-    rows, lanes = rows[None, :, None], tl.arange(0, 8)[None, None, :]
+    rows, lanes = along(rows, 1 - RUNS), tl.arange(0, 8)[None, None, :]
     live = live & (rows < N)
     if BITS == 16:
         at = (expert.to(tl.int64) * N + rows) * K + k + lanes
@@ -100,4 +111,4 @@ def multiply(tile, x, norm, order, expert, k, live, K: tl.constexpr, BITS: tl.co
 @triton.jit
 def row_sums(runs):
     """[runs, rows, 1] to [rows]."""
-    return tl.sum(tl.sum(runs, 2), 0)
+    return tl.sum(tl.sum(runs, 2), RUNS)

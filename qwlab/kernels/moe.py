@@ -9,7 +9,7 @@ from qwlab.kernels import tiles
 from qwlab.kernels.launch import card_of, ceil_div, launch, power_of_two, silu, wait
 from qwlab.kernels.linear import linear
 from qwlab.kernels.matmul import matmul
-from qwlab.kernels.matvec import fetch, layout, multiply, pointers, row_sums, run_starts
+from qwlab.kernels.matvec import RUNS, along, fetch, layout, multiply, pointers, row_sums, run_starts
 from qwlab.kernels.norm import rms_norm
 from qwlab.kernels.route import route, sizes, top_experts
 from qwlab.ops.quant import QuantWeight
@@ -75,8 +75,8 @@ def _down(hidden, inputs, down, scales, zeros, order, shared, shared_scales, sha
         # The picks lie end to end, as one long row.
         at = run_starts(block * BLOCK_K, BLOCK_K, BITS)
         pick, k, live = at // K, at % K, at < PICKS * K
-        index = tl.minimum((block * BLOCK_K + tl.arange(0, at.shape[0]) * (128 // BITS)) // K, PICKS - 1)
-        expert, share = tl.gather(ids, index, 0)[:, None, None], tl.gather(shares, index, 0)[:, None, None]
+        index = tl.minimum((block * BLOCK_K + tl.arange(0, BLOCK_K * BITS // 128) * (128 // BITS)) // K, PICKS - 1)
+        expert, share = along(tl.gather(ids, index, 0), RUNS), along(tl.gather(shares, index, 0), RUNS)
         tile = fetch(down, scales, zeros, expert, rows, k, live, N, K, BITS, GROUP)
         if block == 0:
             if SHARED:
