@@ -215,7 +215,13 @@ class InferenceEngine:
         With `kernels=False` the plain torch ops run instead of Triton's. Temporaries here are outside the budget.
         """
         with self._inside() as requests:
-            blocks, ops = requests.loop.eager, requests.loop.worker.choose_ops(kernels)
+            ops = requests.loop.worker.choose_ops(kernels)
+        with self._eagerly(ops):
+            yield
+
+    @contextmanager
+    def _eagerly(self, ops: Any) -> Iterator[None]:
+        blocks = self._ready().loop.eager
         blocks.append(ops)
         try:
             yield

@@ -123,7 +123,7 @@ def linear(
     out: Tensor | None = None,
 ) -> Tensor:
     if out is None:
-        out = x.new_empty(len(x), sum(part.shape[0] for part in projection.parts))
+        out = x.new_empty(len(x), projection.outputs)
     if len(x) > 1:
         x = rms_norm(x, norm) if norm is not None else swiglu(x) if gated else x
     first = 0

@@ -20,9 +20,9 @@ from qwlab.engine.options import whole
 from qwlab.engine.trace import StepRecord
 from qwlab.errors import RequestError
 from qwlab.lab.layer_check import layers_of
-from qwlab.lab.profile import LIMITS, _cost
+from qwlab.lab.profile import _cost, limits_of
 from qwlab.lab.stored import Conditions, Stored, Table
-from qwlab.lab.twins import using, wrapped
+from qwlab.lab.twins import using
 
 __all__ = ["ContextProfile", "profile_context"]
 
@@ -41,9 +41,6 @@ class ContextProfile(Stored):
     lengths: Table
     chunks: Table  # length, context (after the chunk), tokens, ms
     ops: Table  # of the longest prompt: context, tokens, layer, op, calls, ms, limit_ms
-
-    def headline(self) -> str:
-        return f"{self.conditions.line}."
 
     def records(self) -> Table:
         return self.lengths
@@ -166,7 +163,7 @@ class _Clock:
             for kind, layer in layers_of(self._engine).values():
                 stack.enter_context(layer.register_forward_pre_hook(partial(self._enter, kind)))
                 stack.enter_context(layer.register_forward_hook(partial(self._enter, None)))
-            stack.enter_context(using(self._engine, wrapped(plain, self._time)))
+            stack.enter_context(using(self._engine, plain.wrapped(self._time)))
             yield self
 
     def rows(self) -> Table:
@@ -217,7 +214,7 @@ def _between(start: Any, end: Any) -> float:
 def _limits(engine: InferenceEngine, conditions: Conditions) -> tuple[float, float]:
     """Bytes and operations a second: a known card's, or else the best of many plain copies and large products."""
     like = engine.model.embedding
-    if known := next((pair for card, pair in LIMITS.items() if card in conditions.machine), None):
+    if known := limits_of(conditions.machine):
         return known
     side = 4096 if like.is_cuda else 512
     matrix, source = torch.randn(side, side, dtype=like.dtype, device=like.device), like.new_zeros(2**25)

@@ -6,7 +6,6 @@ engine's pages and state: close the engine afterwards.
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from dataclasses import fields, replace
 from functools import partial
 from typing import Any
 
@@ -20,11 +19,16 @@ from qwlab.ops.moe import route
 from qwlab.ops.types import Field
 from qwlab.ops.weights import named_tensors
 from qwlab.step import CHUNK, Row
+from qwlab.worker.comm import capture
 from qwlab.worker.inputs import flatten
 from qwlab.worker.seats import upload
 from qwlab.worker.worker import Worker
 
 LIMITS = {"H100": (3.0e12, 798e12)}  # bytes and operations a second, as a plain copy and a large product reach them
+
+
+def limits_of(machine: str) -> tuple[float, float] | None:
+    return next((pair for card, pair in LIMITS.items() if card in machine), None)
 
 
 def profile_cases(engine: InferenceEngine, cases: list[tuple[int, int]]) -> dict[str, list[dict[str, Any]]]:
@@ -53,13 +57,6 @@ def stage_step(worker: Worker, rows: int, position: int, n: int) -> Callable[...
     return partial(worker.forward, upload(inputs.pack(inputs.shape), worker.device), inputs.shape)
 
 
-def graph_of(work: Callable[[], object]) -> torch.cuda.CUDAGraph:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        work()
-    return graph
-
-
 def milliseconds(graph: torch.cuda.CUDAGraph, budget_ms: float = 40) -> float:
     """One replay's time, from as many as fit in the budget."""
     count, each = 1, 0.0
@@ -81,8 +78,8 @@ def _profile(worker: Worker, step: Callable[..., Tensor]) -> list[dict[str, Any]
     operations: Counter[str] = Counter()
     kept: dict[Any, Tensor] = {}
 
-    def record(name: str, *args: Any, **options: Any) -> Any:
-        op, (label, size, work) = getattr(worker.ops, name), _cost(name, *args)
+    def record(name: str, op: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        label, size, work = _cost(name, *args)
         moved[label] += size
         operations[label] += work
         # The layers share their activations, which would not all fit; experts keep theirs, which decide the routing.
@@ -92,12 +89,11 @@ def _profile(worker: Worker, step: Callable[..., Tensor]) -> list[dict[str, Any]
         calls[label].append(partial(op, *shared, **options))
         return op(*args, **options)
 
-    names = [field.name for field in fields(worker.ops) if field.name not in ("name", "compiling")]
-    step(replace(worker.ops, **{name: partial(record, name) for name in names}))  # type: ignore[arg-type]
-    limits = next((pair for card, pair in LIMITS.items() if card in worker.description), None)
-    whole, rows = milliseconds(graph_of(lambda: step(worker.ops))), []
+    step(worker.ops.wrapped(record))
+    limits = limits_of(worker.description)
+    whole, rows = milliseconds(capture(lambda: step(worker.ops))), []
     for label, group in calls.items():
-        graph = graph_of(partial(_run_all, group))
+        graph = capture(partial(_run_all, group))
         rows.append(_row(label, len(group), milliseconds(graph), moved[label], operations[label], limits))
         rows[-1]["kernels_us"] = _kernel_times(graph, len(group))
     rows.sort(key=lambda row: -row["ms"])
@@ -138,7 +134,7 @@ def _size(weights: object) -> int:
 def _cost(name: str, x: Tensor, *args: Any) -> tuple[str, int, int]:
     """A label, the bytes of weights and caches that a call must move, and its operations on the matrix units."""
     if name == "linear":
-        n, k = sum(part.shape[0] for part in args[0].parts), args[0].parts[0].shape[1]
+        n, k = args[0].outputs, args[0].parts[0].shape[1]
         return f"linear {n:,} x {k:,}", _size(args[0]), 2 * len(x) * n * k
     if name == "moe":
         weights, spec = args

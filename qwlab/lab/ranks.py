@@ -50,9 +50,6 @@ class Answers(Stored):
 
     replies: Table
 
-    def headline(self) -> str:
-        return f"{self.conditions.line}."
-
     def records(self) -> Table:
         return self.replies
 

@@ -67,6 +67,9 @@ class Stored(Report):
 
     conditions: Conditions
 
+    def headline(self) -> str:
+        return f"{self.conditions.line}."
+
     def save(self, path: Path | str) -> None:
         path, content = Path(path), {"version": VERSION, "kind": type(self).__name__} | asdict(self)
         lines = [f"{json.dumps(name)}: {_dump(value)}" for name, value in content.items()]

@@ -75,9 +75,6 @@ class BatchStudy(Stored):
     runs: Table  # the first is the prompt alone, with which the others are compared
     drift: Table
 
-    def headline(self) -> str:
-        return f"{self.conditions.line}."
-
     def records(self) -> Table:
         return self.runs
 

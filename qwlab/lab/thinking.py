@@ -43,9 +43,6 @@ class ThinkingStudy(Stored):
     seed: int
     trials: Table
 
-    def headline(self) -> str:
-        return f"{self.conditions.line}."
-
     def records(self) -> Table:
         rows = []
         for budget in sorted({trial["budget"] for trial in self.trials}):

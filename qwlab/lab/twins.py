@@ -3,10 +3,9 @@
 import html
 import inspect
 import random
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, fields, replace
-from functools import partial
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +17,9 @@ from qwlab.errors import ConfigError
 from qwlab.lab.stored import Conditions, Stored, Table
 from qwlab.lab.synthetic import MARKER
 from qwlab.lab.tiny import Gptq, make_tiny
-from qwlab.ops import TORCH, Ops
+from qwlab.ops import OP_NAMES, TORCH, Ops
 
 __all__ = ["SideBySide", "Twins", "swap_each", "using", "write_small_model"]
-
-OP_NAMES = [field.name for field in fields(Ops) if field.name not in ("name", "compiling")]
 
 
 class SideBySide:
@@ -59,23 +56,14 @@ def write_small_model(folder: Path | str) -> Path:
     return model
 
 
-@contextmanager
-def using(engine: InferenceEngine, ops: Ops) -> Iterator[None]:
+def using(engine: InferenceEngine, ops: Ops) -> AbstractContextManager[None]:
     """As `engine.eager()`, with any set of ops."""
-    blocks = engine._ready().loop.eager
-    blocks.append(ops)
-    try:
-        yield
-    finally:
-        blocks.remove(ops)
+    return engine._eagerly(ops)
 
 
 @dataclass(frozen=True, repr=False)
 class Twins(Stored):
     swaps: Table
-
-    def headline(self) -> str:
-        return f"{self.conditions.line}."
 
     def records(self) -> Table:
         return self.swaps
@@ -106,7 +94,7 @@ def swap_each(engine: InferenceEngine, tokens: int = 20) -> Twins:
         calls[name] += 1
         return op(*args, **keywords)
 
-    expected = logprobs(wrapped(TORCH, counted))
+    expected = logprobs(TORCH.wrapped(counted))
     mixes = {name: replace(TORCH, **{name: getattr(kernels, name)}) for name in OP_NAMES if calls[name]}
     calls["all"] = sum(calls.values())
     swaps = [
@@ -114,9 +102,3 @@ def swap_each(engine: InferenceEngine, tokens: int = 20) -> Twins:
         for name, ops in (mixes | {"all": kernels}).items()
     ]
     return Twins(Conditions.of(engine), swaps)
-
-
-def wrapped(ops: Ops, around: Callable[..., Any]) -> Ops:
-    """Ops that each call `around(name, op, *args, **keywords)`."""
-    changes: dict[str, Any] = {name: partial(around, name, getattr(ops, name)) for name in OP_NAMES}
-    return replace(ops, **changes)

@@ -95,7 +95,7 @@ class Experts(Part):
         inputs = self.adapt("inputs", h, ops, batch, norm=self.weights.norm)
         taps, width = batch.taps if batch.taps and batch.taps.routes else None, 2 * self.spec.shared_width
         if inputs is None and (taps or (batch.adapters is not None and "shared_down" in self.banks)):
-            inputs = h.new_zeros(len(h), sum(part.shape[0] for part in self.weights.inputs.parts))
+            inputs = h.new_zeros(len(h), self.weights.inputs.outputs)
         if taps and inputs is not None:
             taps.mask(logits := inputs[:, width : width + self.spec.count])
         out = ops.moe(h, self.weights, self.spec, residual=residual, inputs=inputs)

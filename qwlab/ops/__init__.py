@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from typing import Any
 
 from torch import Tensor
 
@@ -26,6 +28,14 @@ class Ops:
     moe: Callable[..., Tensor]
     sample: Callable[..., None]
     compiling: Callable[[], AbstractContextManager[None]] = nullcontext  # inside, ops may compile instead of running
+
+    def wrapped(self, around: Callable[..., Any]) -> "Ops":
+        """Ops that each call `around(name, op, *args, **keywords)`."""
+        changes: dict[str, Any] = {name: partial(around, name, getattr(self, name)) for name in OP_NAMES}
+        return replace(self, **changes)
+
+
+OP_NAMES = [field.name for field in fields(Ops) if field.name not in ("name", "compiling")]
 
 
 TORCH = Ops(

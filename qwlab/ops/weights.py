@@ -40,6 +40,10 @@ class Projection:
     bias: Tensor | None = None  # over all outputs
     origins: tuple[Origin, ...] = ()  # of the outputs, in order
 
+    @property
+    def outputs(self) -> int:
+        return sum(part.shape[0] for part in self.parts)
+
 
 @dataclass(frozen=True)
 class AttentionWeights:

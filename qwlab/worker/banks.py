@@ -58,7 +58,7 @@ def _projections(part: Part) -> Iterator[tuple[str, tuple[Origin, ...], int]]:
     """Each one's key in `Part.banks`, its origins, and its outputs with any padding."""
     for name, value in vars(part.weights).items():
         if isinstance(value, Projection):
-            yield name, value.origins, sum(matrix.shape[0] for matrix in value.parts)
+            yield name, value.origins, value.outputs
     if isinstance(part.weights, ExpertWeights) and part.weights.shared_down is not None:
         yield "shared_down", part.weights.shared_origins, part.weights.shared_down.shape[0]
 

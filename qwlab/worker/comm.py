@@ -107,7 +107,7 @@ class Gloo(Distributed):
         lines.copy_(host)
 
 
-def capture(work: Callable[[], None]) -> torch.cuda.CUDAGraph:
+def capture(work: Callable[[], object]) -> torch.cuda.CUDAGraph:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # as the worker's are; NCCL has its own threads
         work()

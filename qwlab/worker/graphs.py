@@ -68,13 +68,13 @@ class Graphs:
             torch.cuda.synchronize(self._words.device)  # a step in flight may be replaying one
         self._graphs = {shape: graph for shape, graph in self._graphs.items() if not stale(shape)}
 
-    def replay(self, inputs: Inputs, need: Shape) -> Shape | None:
-        """The shape that was replayed, or None if no graph fits."""
+    def replay(self, inputs: Inputs, need: Shape) -> bool:
+        """False if no graph fits."""
         if need.sampled != need.singles + need.spans or (need.spans and need.singles):
-            return None
+            return False
         alike = (shape for shape in self.shapes if (shape.spans, shape.width) == (need.spans, need.width))
         if (plain := next((shape for shape in alike if shape.tokens >= need.tokens), None)) is None:
-            return None
+            return False
         shape = need._replace(tokens=plain.tokens, singles=plain.singles, chunks=plain.chunks, sampled=plain.sampled)
         if shape not in self._graphs:
             self._rehearse([shape])
@@ -84,7 +84,7 @@ class Graphs:
             self._uploaded = words
             self._words[: len(words)].copy_(staged(words, self._words.device), non_blocking=True)
         self._graphs[shape].replay()
-        return shape
+        return True
 
 
 @cache

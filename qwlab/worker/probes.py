@@ -24,7 +24,7 @@ from qwlab.step import Edit, Row, RowResult, Tap
 from qwlab.worker.inputs import Shape
 from qwlab.worker.pools import Pools
 from qwlab.worker.readings import QUERIES_AT_ONCE, attention_mass, decays, lens
-from qwlab.worker.seats import upload
+from qwlab.worker.seats import download, upload
 
 GRAPH_ROWS = 32  # a capture holds every layer's tensors until its end: about 1 MiB a row for the 35B model
 MASKED = -30_000.0  # added to a router's logit; finite in float16
@@ -163,8 +163,7 @@ class Prober:
             x = decays(x, self._choose(self._gates, "decay", layers)) if tap.kind == "decay" else x
             results = [comm.sum(F.pad(x, (x.shape[2] * comm.rank, x.shape[2] * (comm.ranks - 1 - comm.rank))))]
         if comm.rank == 0:
-            hosts = [torch.empty(t.shape, dtype=t.dtype, device="cpu", pin_memory=t.is_cuda) for t in results]
-            job.pieces.append([h.copy_(t, non_blocking=t.is_cuda) for h, t in zip(hosts, results, strict=True)])
+            job.pieces.append([download(tensor) for tensor in results])
 
     def _seat(self, seat: int, edit: Edit | None) -> None:
         if old := self._edits.pop(seat, None):

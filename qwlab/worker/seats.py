@@ -22,6 +22,12 @@ def upload(values: Sequence[int], device: torch.device) -> Tensor:
     return staged(values, device).to(device, non_blocking=device.type == "cuda")
 
 
+def download(tensor: Tensor) -> Tensor:
+    """A host copy, which is valid once the current stream has got this far."""
+    host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
+    return host.copy_(tensor, non_blocking=tensor.is_cuda)
+
+
 def seat_line(seating: Seating) -> list[int]:
     sampling = seating.sampling
     line = [0] * Field.STOP_IDS + [*sampling.stop_ids] + [-1] * (MAX_STOP_IDS - len(sampling.stop_ids))

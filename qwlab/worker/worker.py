@@ -23,7 +23,7 @@ from qwlab.worker.graphs import Graphs, idle_words, shapes_for
 from qwlab.worker.inputs import Shape, flatten, is_single, unpack
 from qwlab.worker.pools import Pools
 from qwlab.worker.probes import Job, Prober
-from qwlab.worker.seats import SeatTables, upload
+from qwlab.worker.seats import SeatTables, download, upload
 from qwlab.worker.speculate import Speculator
 
 
@@ -111,7 +111,7 @@ class Worker:
             self.tables.update(rows)
             pending.jobs, shape = self._prober.prepare(rows, order, shape)
             if self.graphs and not eager and (shape.probed or not pending.jobs) and not any(r.targets for r in rows):
-                pending.graphed = self.graphs.replay(inputs, shape) is not None
+                pending.graphed = self.graphs.replay(inputs, shape)
             top = max(row.top_logprobs if row.sample else 0 for row in rows)
             if not eager and (top or pending.jobs or not pending.graphed):
                 stack.enter_context(self._in_workspace())
@@ -120,13 +120,13 @@ class Worker:
                 for index, row, mine in zip(order, rows, h.split([row.n for row in rows]), strict=True):
                     if row.targets:
                         scores = self._score(mine, row.targets, row.top_logprobs, ops)
-                        pending.scores[index] = [self._to_host(tensor) for tensor in scores]
+                        pending.scores[index] = [download(tensor) for tensor in scores]
             self._prober.finish(pending.jobs, pending.graphed, ops)
             if count := len(inputs.sampled):
-                pending.chosen = self._to_host(self._chosen[:count])
+                pending.chosen = download(self._chosen[:count])
             if top:
                 best = [piece.log_softmax(-1).topk(top) for piece in self._logits[:count].split(SCORE_SLICE)]
-                values, ids = (self._to_host(torch.cat(pieces)) for pieces in zip(*best, strict=True))
+                values, ids = (download(torch.cat(pieces)) for pieces in zip(*best, strict=True))
                 pending.top = ids, values
             self._mark(pending)
         pending.host_ms = (time.perf_counter() - started) * 1000
@@ -221,10 +221,6 @@ class Worker:
         ids = upload(targets, self.device).long()[:, None]
         pieces = zip(h[: len(targets)].split(SCORE_SLICE), ids.split(SCORE_SLICE), strict=True)
         return [torch.cat(column) for column in zip(*(score(*piece) for piece in pieces), strict=True)]
-
-    def _to_host(self, tensor: Tensor) -> Tensor:
-        host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=self.on_gpu)
-        return host.copy_(tensor, non_blocking=self.on_gpu)
 
     def _mark(self, pending: Pending) -> None:
         if self.on_gpu:
