@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from qwlab.model.comm import Comm
 from qwlab.model.layers import Attention, Block, register
 from qwlab.ops import Ops
-from qwlab.ops.quant import Matrix, QuantWeight
 from qwlab.ops.types import Batch, Pages
 from qwlab.ops.weights import ModelWeights, Projection
 from qwlab.spec import ModelSpec
@@ -25,7 +24,8 @@ class DraftHead(nn.Module):
             register(self, getattr(weights.draft, name), name)
         # Only the first ids are ever drafted: tokenizers number by frequency, and the whole head is a gigabyte to read.
         self.vocab_size, self._first = spec.draft_vocab_size, spec.vocab_size * comm.rank // comm.ranks
-        self._head = _first_rows(weights.head.parts[0], max(self.vocab_size - self._first, 0))
+        head, mine = weights.head.parts[0], slice(max(self.vocab_size - self._first, 0))
+        self._head = head[mine] if isinstance(head, Tensor) else head.rows(mine)
 
     def forward(self, h: Tensor, ops: Ops, batch: Batch, pages: Pages) -> Tensor:
         return ops.rms_norm(self.block(self._join(h, ops, batch), ops, batch, pages), self.weights.norm)
@@ -51,11 +51,3 @@ class DraftHead(nn.Module):
     def _join(self, h: Tensor, ops: Ops, batch: Batch) -> Tensor:
         embedded = ops.rms_norm(F.embedding(batch.tokens, self.embedding), self.weights.embedding_norm)
         return ops.linear(torch.cat([embedded, ops.rms_norm(h, self.weights.hidden_norm)], 1), self.weights.join)
-
-
-def _first_rows(matrix: Matrix, rows: int) -> Matrix:
-    if isinstance(matrix, Tensor):
-        return matrix[:rows]
-    codes, scales = (t[:, :rows].contiguous() for t in (matrix.codes, matrix.scales))
-    zeros = None if matrix.zeros is None else matrix.zeros[:, :rows].contiguous()
-    return QuantWeight(codes, scales, zeros, matrix.order, matrix.bits)

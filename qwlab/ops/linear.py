@@ -1,11 +1,13 @@
 """Projections, plain or quantised, with the steps before and after them that a kernel can fuse."""
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from qwlab.ops.norm import rms_norm
-from qwlab.ops.quant import Matrix, QuantWeight
+from qwlab.ops.quant import Matrix
 from qwlab.ops.weights import Norm, Projection
 
 EXPANDED_WEIGHTS = 2**22  # a quantised matrix is expanded this many weights at a time
@@ -22,15 +24,11 @@ def matmul(x: Tensor, matrix: Matrix) -> Tensor:
         # For a few tokens, MKL is up to twice as fast with the weights on the left.
         return (matrix @ x.T).T.contiguous() if x.is_cpu and 1 < len(x) <= 64 else F.linear(x, matrix)
     if matrix.order is not None:
-        x = x[:, matrix.order]
+        x, matrix = x[:, matrix.order], replace(matrix, order=None)
     outputs, inputs = matrix.shape
     step = max(EXPANDED_WEIGHTS // inputs, 1)
-    pieces = []
-    for rows in (slice(first, first + step) for first in range(0, outputs, step)):
-        zeros = None if matrix.zeros is None else matrix.zeros[:, rows]
-        piece = QuantWeight(matrix.codes[:, rows], matrix.scales[:, rows], zeros, None, matrix.bits)
-        pieces.append(F.linear(x, piece.dequantize(x.dtype)))
-    return torch.cat(pieces, -1)
+    pieces = (matrix.rows(slice(first, first + step)) for first in range(0, outputs, step))
+    return torch.cat([F.linear(x, piece.dequantize(x.dtype)) for piece in pieces], -1)
 
 
 def linear(

@@ -54,6 +54,12 @@ class QuantWeight:
         zeros, order = (None if t is None else t[expert] for t in (self.zeros, self.order))
         return QuantWeight(self.codes[expert], self.scales[expert], zeros, order, self.bits)
 
+    def rows(self, span: slice) -> "QuantWeight":
+        """A copy of some outputs of one matrix."""
+        codes, scales = (t[:, span].contiguous() for t in (self.codes, self.scales))
+        zeros = None if self.zeros is None else self.zeros[:, span].contiguous()
+        return QuantWeight(codes, scales, zeros, self.order, self.bits)
+
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The plain weight [..., out, in], with its columns in input order."""
         planes = [(self.codes >> shift) & (2**self.bits - 1) for shift in range(0, 16, self.bits)]
