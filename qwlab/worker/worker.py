@@ -23,6 +23,7 @@ from qwlab.worker.graphs import Graphs, idle_words, shapes_for
 from qwlab.worker.inputs import Shape, flatten, is_single, unpack
 from qwlab.worker.pools import Pools
 from qwlab.worker.probes import Job, Prober
+from qwlab.worker.readings import likeliest
 from qwlab.worker.seats import SeatTables, download, upload
 from qwlab.worker.speculate import Speculator
 
@@ -125,7 +126,7 @@ class Worker:
             if count := len(inputs.sampled):
                 pending.chosen = download(self._chosen[:count])
             if top:
-                best = [piece.log_softmax(-1).topk(top) for piece in self._logits[:count].split(SCORE_SLICE)]
+                best = [likeliest(piece, top) for piece in self._logits[:count].split(SCORE_SLICE)]
                 values, ids = (download(torch.cat(pieces)) for pieces in zip(*best, strict=True))
                 pending.top = ids, values
             self._mark(pending)
