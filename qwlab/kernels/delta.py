@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from qwlab.kernels import tiles
-from qwlab.kernels.launch import card_of, ceil_div, launch, power_of_two, silu, wait
+from qwlab.kernels.launch import card_of, ceil_div, launch, power_of_two, prefetch_rows, silu, wait
 from qwlab.kernels.norm import gated_norm_, norm_and_gate
 from qwlab.ops.delta import split_inputs
 from qwlab.ops.types import Batch, Slots
@@ -56,9 +56,10 @@ def _convolve(new, sums, taps):
 
 
 @triton.jit
-def _delta_step(x, conv, decay_rate, dt_bias, norm, states, rings, journal, out, positions, slots, eps,
+def _delta_step(x, conv, decay_rate, dt_bias, norm, states, rings, journal, out, positions, slots, eps, following,
                 STRIDE: tl.constexpr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr,
-                WIDTH: tl.constexpr, NOTES: tl.constexpr, BLOCK_V: tl.constexpr, PDL: tl.constexpr):  # fmt: skip
+                WIDTH: tl.constexpr, NOTES: tl.constexpr, BLOCK_V: tl.constexpr, AHEAD: tl.constexpr,
+                PDL: tl.constexpr):  # fmt: skip
     """One program takes BLOCK_V value dims of one row: convolution, update and, if that is a head, the gated norm."""
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * DK + HEADS * DV
     head, first = tl.program_id(0) // (DV // BLOCK_V), tl.program_id(1).to(tl.int64) * WIDTH
@@ -84,6 +85,9 @@ def _delta_step(x, conv, decay_rate, dt_bias, norm, states, rings, journal, out,
         line = x + (first + index) * STRIDE
         z_at, b_at = line + CHANNELS + head * DV + value_dims, line + CHANNELS + HEADS * DV + head
         lines += ([tl.load(each) for each in (line + q_at, line + k_at, line + v_at, z_at, b_at, b_at + HEADS)],)  # type: ignore
+    if following is not None:
+        if first == 0:  # memory would be idle while the drafts are taken in turn
+            prefetch_rows(following, tl.program_id(0) * AHEAD[2], AHEAD[0], AHEAD[1], AHEAD[2], AHEAD[3], PDL)
     for index in tl.static_range(WIDTH):
         new_q, new_k, new_v, z, b, a = lines[index]  # type: ignore[var-annotated]
         q, q_sums = _convolve(new_q, q_sums, q_taps)
@@ -113,11 +117,14 @@ def _delta_step(x, conv, decay_rate, dt_bias, norm, states, rings, journal, out,
 def delta_step(x: Tensor, weights: DeltaWeights, spec: DeltaSpec, slots: Slots, batch: Batch, out: Tensor) -> None:
     rows = batch.singles // batch.width
     tile = tiles.delta_step(card_of(x), rows, batch.width, spec.value_dim)
+    programs, following = spec.value_heads * spec.value_dim // tile["BLOCK_V"], weights.out.parts[0]
+    ahead = tiles.delta_ahead(batch.width, programs, *following.shape) if isinstance(following, Tensor) else None
     launch(
-        _delta_step, (spec.value_heads * spec.value_dim // tile["BLOCK_V"], rows),
+        _delta_step, (programs, rows),
         x, weights.conv, weights.decay_rate, weights.dt_bias, weights.out_norm.weight, slots.states, slots.rings,
         slots.journal if batch.width > 1 else None, out, batch.positions, batch.slots, weights.out_norm.eps,
-        WIDTH=batch.width, NOTES=sum(spec.journal_parts), **sizes(x, spec), **tile,
+        following if ahead else None, WIDTH=batch.width, NOTES=sum(spec.journal_parts), AHEAD=ahead,
+        **sizes(x, spec), **tile,
     )  # fmt: skip
     if tile["BLOCK_V"] < spec.value_dim:
         gated_norm_(out[: batch.singles], split_inputs(x[: batch.singles], spec)[1], weights.out_norm)
@@ -134,16 +141,20 @@ def _delta_commit(states, rings, journal, positions, slots, slot_count, lines, C
         return
     slot, head = block * slot_count + tl.load(slots + first), part * 32 // DV
     values, keys = part * 32 + tl.arange(0, 32)[:, None], tl.arange(0, DK)[None, :]
-    channels, at = part * SHARE + tl.arange(0, SHARE), states + (slot * HEADS * DV + values) * DK + keys
+    channels, at = part * SHARE + tl.arange(0, SHARE)[None, :], states + (slot * HEADS * DV + values) * DK + keys
+    # All loads come first, since none may be moved above a store.
+    drafts = first + tl.arange(0, WIDTH)[:, None]
+    places = tl.load(positions + drafts)
+    live = (places >= 0) & (channels < CHANNELS)
+    inputs = tl.load(journal + (block * lines + drafts) * NOTES + HEADS * (DK + DV) + channels, channels < CHANNELS)
     state = tl.load(at)
     for index in tl.static_range(WIDTH):
-        position, notes = tl.load(positions + first + index), journal + (block * lines + first + index) * NOTES
+        notes = journal + (block * lines + first + index) * NOTES
         k, written = tl.load(notes + head * DK + keys), tl.load(notes + HEADS * DK + values)
-        inputs = notes + HEADS * (DK + DV)
-        state = tl.where(position >= 0, state * tl.load(inputs + CHANNELS + head) + written * k, state)
-        live = (position >= 0) & (channels < CHANNELS)
-        tl.store(rings + (slot * 4 + (position & 3)) * CHANNELS + channels, tl.load(inputs + channels, live), live)
+        decay = tl.load(notes + HEADS * (DK + DV) + CHANNELS + head)
+        state = tl.where(tl.load(positions + first + index) >= 0, state * decay + written * k, state)
     tl.store(at, state)
+    tl.store(rings + (slot * 4 + (places & 3)) * CHANNELS + channels, inputs, live)
 
 
 def delta_commit(slots: Slots, spec: DeltaSpec, batch: Batch) -> None:

@@ -32,8 +32,8 @@ def expert_down(card: Card, tokens: int, k: int, bits: int) -> Tile:
 
 
 def _ahead(n: int, k: int) -> int:
-    """As much of each row as keeps the whole prefetch well inside L2."""
-    return k if n * k <= 2**23 else min(k, 2**22 // n // 64 * 64)
+    """How much of each row to prefetch. More than this of a large matrix holds up the kernel before."""
+    return k if n * k <= 2**23 else min(k, 2**21 // n // 64 * 64)
 
 
 def skinny(card: Card, tokens: int, n: int, k: int) -> Tile | None:
@@ -105,6 +105,12 @@ def delta_step(card: Card, rows: int, width: int, value_dim: int) -> Tile:
     if width > 1:  # drafts are taken in turn, so more and smaller programs are worth a launch for the norm
         return {"BLOCK_V": 32}
     return {"BLOCK_V": value_dim, **({"maxnreg": 168} if rows > 8 else {})}  # 168 fit a third program on a processor
+
+
+def delta_ahead(width: int, programs: int, n: int, k: int) -> tuple[int, int, int, int] | None:
+    """What a step on drafts prefetches of the projection after it: n, k, then rows a program and weights of each."""
+    rows = ceil_div(n, programs)
+    return (n, k, rows, min(k, 2**22 // n) // 64 * 64) if width > 1 and rows <= 256 and k % 8 == 0 else None
 
 
 def convolve() -> Tile:

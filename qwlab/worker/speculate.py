@@ -32,8 +32,8 @@ class Speculator:
         seat_ids, rows = seat_ids[:, 0].contiguous(), len(tokens)
         positions = start[:, :1] + self._counting[:ROUND]
         room = self.seats.table[:, Field.LIMIT].index_select(0, seat_ids.clamp(min=0))[:, None] - 1
-        positions = torch.where((start[:, :1] >= 0) & (positions < room), positions, -1)
-        columns = positions.T.contiguous()
+        positions.masked_fill_((start[:, :1] < 0) | (positions >= room), -1)
+        columns = positions.T.clone(memory_format=torch.contiguous_format)  # a copy even of one row: it is written to
         if self.model.draft_head:
             tokens = self._draft(
                 tokens[:, 0].contiguous(), columns, replace(given, seats=seat_ids, singles=rows, adapters=None), ops
@@ -48,7 +48,7 @@ class Speculator:
             at = columns[index]
             if index:
                 token, position, _ = ops.read_cursors(own, own, seat_ids, self.seats)
-                at = torch.where((token == tokens[:, index]) & (position == at), at, -1)
+                at.masked_fill_((token != tokens[:, index]) | (position != at), -1)
             ops.sample(lines[:, index], at, seat_ids, self.seats, picks[:, index])
         accepted = picks[..., 0] >= 0
         kept = replace(batch, positions=torch.where(accepted, positions, -1).flatten())
@@ -80,11 +80,11 @@ class Speculator:
 
     def _draft(self, token: Tensor, columns: Tensor, batch: Batch, ops: Ops) -> Tensor:
         """[rows, ROUND] tokens. They are sampled from copies of the seats, with the noise that the model will get."""
-        head, seats, ids = self.model.draft_head, self.seats, batch.seats
+        head, seats, ids = self.model.draft_head, self.seats, batch.seats.clamp(min=0)
         assert head
-        bias, seen = (table[:, : head.vocab_size][ids] for table in (seats.bias, seats.seen))
-        copies = seats._replace(table=seats.table[ids], bias=bias, seen=seen)
-        h, tokens, earlier = self._hidden[ids], [token], (columns - 1).clamp(min=-1)
+        bias, seen = (table[:, : head.vocab_size].index_select(0, ids) for table in (seats.bias, seats.seen))
+        copies = seats._replace(table=seats.table.index_select(0, ids), bias=bias, seen=seen)
+        h, tokens, earlier = self._hidden.index_select(0, ids), [token], (columns - 1).clamp(min=-1)
         picks = token.new_empty(len(ids), 2)
         for index in range(ROUND - 1):
             step = replace(batch, tokens=tokens[-1], positions=earlier[index])

@@ -74,7 +74,8 @@ def attention_weights(spec):
 def delta_weights(spec, log_rate=-4.0):
     rate, bias = (randn(spec.value_heads, dtype=torch.float32) for _ in range(2))
     conv = randn(4, spec.channels, scale=0.5)
-    return DeltaWeights(None, None, conv, -(rate + log_rate).exp(), bias, norm(spec.value_dim), None)
+    out = Projection((matrix(2048 if GPU else 16, spec.value_heads * spec.value_dim),))
+    return DeltaWeights(None, None, conv, -(rate + log_rate).exp(), bias, norm(spec.value_dim), out)
 
 
 def delta_inputs(tokens, spec):
