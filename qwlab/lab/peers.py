@@ -122,7 +122,10 @@ def main() -> None:
         cases = list(map(bench.parse_case, arguments.cases or bench.default_cases(spec, on_gpu)))
     except QwlabError as error:
         parser.exit(1, f"{error}\n")
+    started = time.perf_counter()
     run, facts = (start_vllm if on_gpu else start_transformers)(folder, spec.delta is not None)
+    if on_gpu:
+        facts["ready_s"] = round(time.perf_counter() - started, 2)
     setup = bench.describe(arguments.model, folder, arguments.repeats) | facts
     for warm_up in ("1x1024+16", "4x300+16") if on_gpu else ("1x16+4",):
         time_peer(run, bench.parse_case(warm_up), 1, spec.vocab_size)

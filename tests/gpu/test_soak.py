@@ -1,0 +1,94 @@
+"""Five minutes of mixed work from many threads under a tight limit. QWLAB_TEST_SOAK_S sets another length."""
+
+import itertools
+import os
+import random
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import torch
+
+from tests.engine.helpers import assert_idle
+
+from .watch import ids, limited, used_bytes
+
+SECONDS, LAPS, THREADS = float(os.environ.get("QWLAB_TEST_SOAK_S", 300)), 5, 12
+LENGTHS = [1, 15, 17, 300, 300, 1000, 1025, 3000, 3000, 9000, 9000, 30_000]
+MIB = 2**20
+
+
+def prompt(draw):
+    """Half begin with one of a few documents, so that the prefix cache has something to find."""
+    return ids(draw.choice(LENGTHS), draw.choice([draw.randrange(3), draw.random()])) + ids(5, draw.random())
+
+
+def style(draw):
+    chosen = draw.choice([{"temperature": 0}, {"top_p": 0.9, "top_k": 0}, {"presence_penalty": 1.5}, {}])
+    return chosen | {"ignore_eos": True}
+
+
+def complete(engine, draw):
+    new, extra = draw.choice([1, 30, 200, 600]), draw.choice([{}, {"logprobs": 5}])
+    assert len(engine.complete(prompt(draw), max_new_tokens=new, **style(draw), **extra).tokens) == new
+
+
+def cancel_in_the_reply(engine, draw):
+    with engine.stream(prompt(draw), max_new_tokens=2000, **style(draw)) as stream:
+        list(itertools.islice(stream, draw.randrange(1, 20)))
+        assert stream.completion.finish_reason in ("abort", "length")
+
+
+def cancel_in_the_prompt(engine, draw):
+    with engine.stream(prompt(draw), max_new_tokens=1) as stream:
+        engine.complete(ids(5, 0), max_new_tokens=2)
+        assert len(stream.completion.tokens) <= 1
+
+
+def fork_and_extend(engine, draw):
+    parent = engine.create_sequence(prompt(draw))
+    list(itertools.islice(engine.generate(parent, 100, **style(draw)), draw.randrange(1, 40)))
+    family = [parent, *(engine.fork(parent) for _ in range(draw.randint(1, 4)))]
+    engine.extend(family[-1], ids(draw.choice([1, 70, 2000]), draw.random()))
+    streams = [engine.generate(member, 150, **style(draw)) for member in family]
+    assert [len(list(stream)) for stream in streams] == [150] * len(family)
+    for member in family:
+        engine.free(member)
+
+
+def score(engine, draw):
+    assert (engine.score(ids(draw.choice([2, 200, 1500]), draw.random())) < 0).all()
+
+
+def work(engine, seed, seconds):
+    draw, done, end = random.Random(seed), Counter(), time.monotonic() + seconds
+    while time.monotonic() < end:
+        job = draw.choice([complete, complete, cancel_in_the_reply, cancel_in_the_prompt, fork_and_extend, score])
+        job(engine, draw)
+        done[job.__name__] += 1
+    return done
+
+
+def test_nothing_fails_grows_or_passes_the_limit(full_size):
+    with limited(full_size, 28, max_sequence_length=33_000, num_gpu_blocks=4096) as engine:
+
+        def canary():
+            """Too short for the prefix cache, so it is computed in the same way each time."""
+            return engine.complete(ids(8, 0), max_new_tokens=8, temperature=0, logprobs=0).logprobs
+
+        first, done, laps = canary(), Counter(), []
+        with ThreadPoolExecutor(THREADS) as pool:
+            for lap in range(LAPS):
+                jobs = [pool.submit(work, engine, lap * THREADS + index, SECONDS / LAPS) for index in range(THREADS)]
+                done += sum((job.result() for job in jobs), Counter())
+                assert_idle(engine)
+                assert canary() == first
+                laps.append((used_bytes(), torch.cuda.memory_allocated(), psutil.Process().memory_info().rss))
+                print("MiB on the card, in tensors, on the host:", *(round(size / MIB, 1) for size in laps[-1]))
+        print(f"{done.total():,} jobs {dict(done)}: {engine.trace.headline()}")
+        assert engine.status().sequences == 0 and not engine.trace.count("error")
+        assert all(engine.trace.count(kind) for kind in ("high_watermark", "evict", "preempt"))
+    # The first lap loads kernels and fills the bounded trace. A process's resident memory wanders with its allocator.
+    (card, tensors, host), (last_card, last_tensors, last_host) = laps[1], laps[-1]
+    assert last_card <= card and last_tensors <= tensors + MIB and last_host <= host + 64 * MIB
