@@ -193,10 +193,6 @@ class CacheManager:
             self.slot_copies.append((slot, child.slot))
         self._set_aside(child)
 
-    def evict_snapshots(self) -> None:
-        for slot in list(self.snapshots.values()):
-            self._evict_slot(slot)
-
     def check(self, running: list[Entry]) -> None:
         """Assert that every page and slot is accounted for exactly once."""
         pool, entries = self.pool, [*running, *self.parked]

@@ -19,7 +19,7 @@ from qwlab.lab.reference import reference_model
 
 __all__ = ["FAMILIES", "Gptq", "make_tiny", "read_tensors", "reference_model", "write_tensors", "write_tokenizer"]
 
-END_OF_TEXT, TURN_START, TURN_END = 256, 257, 258  # ids below these are bytes
+TURN_END = 258  # the id that `write_tokenizer` gives to <|im_end|>
 CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"

@@ -39,9 +39,6 @@ class Reader:
         self._turn = 0
         self._discard = memoryview(bytearray(MAX_GAP_BYTES))
 
-    def tensor(self, entry: Entry) -> Tensor:
-        return self.stacks({0: [entry]}, {})[0][0]
-
     def host_tensor(self, entry: Entry) -> Tensor:
         return self.stacks({}, {0: [entry]})[0][0]
 

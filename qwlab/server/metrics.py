@@ -38,8 +38,7 @@ class Metrics:
         self._queued, self._first_token, self._per_token, self._total = (Histogram() for _ in range(4))
 
     def finished(self, run: Run, times: Timings) -> None:
-        reason = run.finish_reason or "abort"
-        self._reasons[reason] = self._reasons.get(reason, 0) + 1
+        self._reasons[run.finish_reason or "abort"] += 1
         self.prompt_tokens += run.start if run.admitted_at else 0
         self.cached_tokens += run.cached_tokens
         self._queued.add(times.queued_s)
@@ -57,7 +56,7 @@ class Metrics:
     def _families(self, requests: Requests) -> Iterator[tuple[str, str, str, Samples]]:
         scheduler, trace = requests.loop.scheduler, requests.loop.trace
         statuses: Samples = {f'{{status="{status}"}}': n for status, n in sorted(self.statuses.items())}
-        reasons: Samples = {f'{{reason="{reason}"}}': n for reason, n in list(self._reasons.items())}
+        reasons: Samples = {f'{{reason="{reason}"}}': n for reason, n in self._reasons.items()}
         yield "requests_total", "counter", "HTTP requests by status; 499 means that the client left.", statuses
         yield "sequences_total", "counter", "Finished sequences by reason.", reasons
         yield "prompt_tokens_total", "counter", "Prompt tokens of finished sequences.", {"": self.prompt_tokens}

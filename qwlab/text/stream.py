@@ -1,7 +1,6 @@
 """Tokens to text as they arrive. The pieces always join to the text of the whole reply, cut at its first stop."""
 
 import codecs
-import operator
 from collections.abc import Iterable, Sequence
 
 from qwlab.text.tokenizer import Tokenizer
@@ -20,19 +19,19 @@ def unfinished(text: str, markers: Iterable[str]) -> int:
 
 
 class TextStream:
-    """One reply's text. `context` is the end of the prompt: it decides whether a leading space is kept."""
+    """One reply's text. No `stop` is empty. `context`, the prompt's end, decides whether a leading space is kept."""
 
     def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = (), context: Sequence[int] = ()) -> None:
         self.stopped = False
         self._tokenizer = tokenizer
-        self._stop = [text for text in ([stop] if isinstance(stop, str) else stop) if text]
-        self._first = not any(tokenizer.has_text(int(token), skip_special_tokens=True) for token in reversed(context))
+        self._stop = stop
+        self._first = not any(tokenizer.has_text(token, skip_special_tokens=True) for token in reversed(context))
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
 
     def push(self, token: int) -> str:
         """The text that this token makes safe to show: whole characters that cannot be part of a stop string."""
-        return self.extend([operator.index(token)])
+        return self.extend([token])
 
     def extend(self, tokens: Sequence[int]) -> str:
         """As `push` for each of them."""

@@ -44,7 +44,9 @@ def test_no_hit_passes_the_last_snapshot(start, family):
     hybrid = family == HYBRID
     assert [run_exact(engine, prompt).cached_tokens for prompt in (a, b, a)] == [0, 0 if hybrid else 32, 48]
     assert run_exact(engine, a[:40] + ids(24, 2)).cached_tokens == 32  # b left a snapshot where its pages matched
-    loop_of(engine).scheduler.cache.evict_snapshots()
+    cache = loop_of(engine).scheduler.cache
+    for slot in list(cache.snapshots.values()):
+        cache._evict_slot(slot)
     assert run_exact(engine, b).cached_tokens == (0 if hybrid else 48)
 
 
