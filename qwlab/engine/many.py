@@ -10,11 +10,11 @@ from typing import Any
 
 from qwlab.engine import beam
 from qwlab.engine.options import real, whole
-from qwlab.engine.progress import Bar
 from qwlab.engine.replies import Completion, Reply, Timings
 from qwlab.engine.requests import CHAT_OPTIONS, Request, Requests, is_chat
 from qwlab.engine.sequence import Run, Sequence
 from qwlab.errors import QwlabError, RequestError
+from qwlab.progress import Bar
 from qwlab.step import MAX_TOP_LOGPROBS
 
 

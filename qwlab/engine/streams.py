@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Generic, Self, TypeVar
 
 from qwlab.engine.loop import Loop
-from qwlab.engine.progress import Bar
 from qwlab.engine.replies import Completion, Piece, Reply
 from qwlab.engine.sequence import Run
+from qwlab.progress import Bar
 
 PATIENCE_S = 2.0  # a prompt that takes longer than this gets a progress bar
 

@@ -13,7 +13,6 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from qwlab.errors import CheckpointError, ConfigError
 from qwlab.loader.checkpoint import Checkpoint
@@ -40,6 +39,7 @@ from qwlab.ops.weights import (
     Origin,
     Projection,
 )
+from qwlab.progress import Bar
 from qwlab.spec import BlockSpec, ModelSpec
 
 MAX_THREADS = 16
@@ -73,7 +73,7 @@ def load_weights(
         total = inventory.total_bytes
         with (
             ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS)) as pool,
-            tqdm(desc="Loading weights", total=total, unit="B", unit_scale=True, disable=not progress) as bar,
+            Bar(desc="Loading weights", total=total, unit="B", unit_scale=True, disable=not progress) as bar,
         ):
             reader = Reader(checkpoint.files, device, pool, lambda count: bar.update(min(count, total - bar.n)))
             weights = _Builder(metadata.spec, inventory, reader, dtype, rank, ranks).model()

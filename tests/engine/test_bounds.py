@@ -40,6 +40,15 @@ def test_snapshots_stay_within_their_bytes(start, overlap):
     assert [engine.complete(ids(18, seed), max_new_tokens=1).cached_tokens for seed in (49, 0)] == [16, 0]
 
 
+def test_loading_leaves_no_thread_behind(start, monkeypatch):
+    engine = start()
+    engine.close()
+    monkeypatch.setattr("tqdm.tqdm.monitor", None)  # as in a process that has shown no bar yet
+    threads = set(threading.enumerate())
+    engine.initialize().close()
+    assert set(threading.enumerate()) <= threads
+
+
 def test_closing_frees_everything_while_results_are_kept(start, overlap):
     engine, kept = start(), []
     threads, children = set(threading.enumerate()), set(multiprocessing.active_children())
