@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from qwlab.config import Config
+from qwlab.engine.batch import run_batch
+from qwlab.engine.beam import run_beams
 from qwlab.engine.guard import Guard
 from qwlab.engine.loop import Loop
-from qwlab.engine.many import run_batch, run_beams
 from qwlab.engine.options import Defaults
 from qwlab.engine.planning import find_model, refuse_unsupported
 from qwlab.engine.replies import Completion

@@ -1,4 +1,4 @@
-"""The options `probes` and `steer`: checked against the model, and a run's readings gathered as its steps return."""
+"""The options `probes` and `steer`: checked against the model, and placed on a prompt."""
 
 import math
 from array import array
@@ -8,8 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from qwlab.engine.options import real, whole
+from qwlab.engine.recorder import shape_of
 from qwlab.errors import RequestError
-from qwlab.probes import KINDS, MaskExperts, Probe, Reading, Readings, Steer
+from qwlab.probes import KINDS, MaskExperts, Probe, Steer
 from qwlab.report import GIB
 from qwlab.spec import ModelSpec
 from qwlab.step import MAX_TOP_LOGPROBS, Edit, Tap, Watches
@@ -59,7 +60,7 @@ def place_probes(probes: tuple[Probe, ...], prompt: int, limit: int, spec: Model
                 f"The state probe asks for {count:,} positions of the prompt, and the limit is {MOST_STATES:,}, since "
                 f"each takes a step. Try positions=slice(0, None, {-(-prompt // MOST_STATES)})."
             )
-        size += len(positions) * math.prod(_shape(tap, spec)) * (8 if tap.kind in ("routing", "lens") else 4)
+        size += len(positions) * math.prod(shape_of(tap, spec)) * (8 if tap.kind in ("routing", "lens") else 4)
         watches[tap] = positions
     if size > MOST_BYTES:
         raise RequestError(
@@ -94,59 +95,6 @@ def read_steer(given: Any, spec: ModelSpec) -> Edit | None:
     if not (vectors or masks):
         return None
     return Edit({layer: array("f", vector) for layer, vector in vectors.items()}, masks)
-
-
-class Recorder:
-    """One run's readings. A position that is computed again after a preemption is not recorded again."""
-
-    def __init__(self, watches: Watches, spec: ModelSpec) -> None:
-        self._watches, self._spec = watches, spec
-        self._pieces: dict[str, list[tuple[Any, ...]]] = {tap.kind: [] for tap in watches}
-        self._done = 0  # every position before this has come back
-
-    def next_position(self, start: int = 0, kind: str | None = None) -> int | None:
-        """The first from `start` on that is still to be recorded."""
-        start = max(start, self._done)
-        lists = (positions for tap, positions in self._watches.items() if kind in (None, tap.kind))
-        return min((each[bisect_left(each, start)] for each in lists if each[-1] >= start), default=None)
-
-    def within(self, start: int, end: int) -> Watches:
-        start = max(start, self._done)
-        cut = ((tap, each[bisect_left(each, start) : bisect_left(each, end)]) for tap, each in self._watches.items())
-        return {tap: positions for tap, positions in cut if positions}
-
-    def add(self, pieces: Iterable[tuple[str, tuple[Any, ...]]], end: int) -> None:
-        self._done = max(self._done, end)
-        for kind, arrays in pieces:
-            self._pieces[kind].append(arrays)
-
-    def readings(self, tokens: list[int]) -> Readings:
-        return Readings(self._reading(tap, tokens) for tap in self._watches)
-
-    def _reading(self, tap: Tap, tokens: list[int]) -> Reading:
-        import numpy
-
-        pieces = self._pieces[tap.kind]
-        if not pieces:
-            nothing = numpy.empty((0, *_shape(tap, self._spec)), numpy.float32)
-            pieces.append((nothing, nothing.astype(numpy.int32)) if tap.kind in ("routing", "lens") else (nothing,))
-        if len(pieces) > 1:
-            pieces[:] = [tuple(map(numpy.concatenate, zip(*pieces, strict=True)))]
-        values, *ids = pieces[0]
-        positions, edges = list(self._watches[tap][: len(values)]), [*tap.bins, tap.bins.stop] if tap.bins else None
-        seen = [tokens[position] for position in positions]
-        return Reading(tap.kind, list(tap.layers), positions, seen, values, ids[0] if ids else None, edges)
-
-
-def _shape(tap: Tap, spec: ModelSpec) -> tuple[int, ...]:
-    """Of one position's values."""
-    if tap.kind == "attention":
-        return len(tap.layers), spec.attention.heads, len(tap.bins) + 1
-    if tap.kind == "routing" and spec.experts:
-        return len(tap.layers), spec.experts.picks
-    if tap.kind in ("decay", "state") and spec.delta:
-        return len(tap.layers), spec.delta.value_heads
-    return len(tap.layers), tap.top or spec.hidden_size
 
 
 def _items(given: Any) -> list[Any]:

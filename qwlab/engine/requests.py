@@ -10,7 +10,8 @@ from qwlab.engine.adapters import Adapters
 from qwlab.engine.guide import ANSWERING, OPENING, THINKING, Grammar, Guide, Rules
 from qwlab.engine.loop import Loop
 from qwlab.engine.options import Defaults, Options
-from qwlab.engine.probes import Recorder, place_probes, read_probes, read_steer
+from qwlab.engine.probes import place_probes, read_probes, read_steer
+from qwlab.engine.recorder import Recorder
 from qwlab.engine.replies import Reply
 from qwlab.engine.sequence import Run, Sequence, new_seed
 from qwlab.engine.sessions import Sessions

@@ -9,7 +9,7 @@ from qwlab.cache.manager import Entry
 from qwlab.engine.drafts import Drafter
 from qwlab.engine.guide import Guide
 from qwlab.engine.options import Options
-from qwlab.engine.probes import Recorder
+from qwlab.engine.recorder import Recorder
 from qwlab.errors import QwlabError
 
 _SEEDS = random.SystemRandom()
