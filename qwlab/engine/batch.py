@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
+from qwlab.engine.lifecycle import Request
 from qwlab.engine.replies import Completion, Reply, Timings
-from qwlab.engine.requests import CHAT_OPTIONS, Request, Requests, is_chat
+from qwlab.engine.requests import CHAT_OPTIONS, Requests, is_chat
 from qwlab.errors import QwlabError, RequestError
 from qwlab.progress import Bar
 
@@ -52,7 +53,7 @@ def run_batch(requests: Requests, prompts: Any, options: Mapping[str, Any], prog
         with loop.guard.hold():
             for index, item in enumerate(items):
                 if isinstance(item, Request):
-                    replies[index] = requests.submit(item, partial(ended.append, index))
+                    replies[index] = requests.sequences.submit(item, partial(ended.append, index))
         with Bar(desc="Generating", total=len(items), unit="prompt", miniters=0, disable=not progress) as bar:
             while replies:
                 with loop.guard.hold():

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from qwlab.engine.lifecycle import Sequences
 from qwlab.engine.options import real, whole
 from qwlab.engine.replies import Completion, Reply, Timings
 from qwlab.engine.requests import Requests, is_chat
@@ -21,20 +22,21 @@ class Beam(NamedTuple):
 
 
 def run_beams(requests: Requests, prompt: Any, width: int, steps: int, length_penalty: float) -> list[Completion]:
-    loop, started, stop_ids = requests.loop, time.perf_counter(), requests.defaults.stop_ids
+    loop, sequences = requests.loop, requests.sequences
+    started, stop_ids = time.perf_counter(), requests.defaults.stop_ids
     each = max(2, 1 + len(stop_ids))
     width, steps = whole("width", width, 1, MAX_TOP_LOGPROBS // each), whole("max_new_tokens", steps, 1)
     length_penalty = real("length_penalty", length_penalty, -10, 10)
     request = requests.read(prompt, {"temperature": 0, "max_new_tokens": 1}, chat=is_chat(prompt))
     options = replace(request.options, logprobs=min(width * each, requests.defaults.vocab_size))
-    live, length = [requests.new_sequence(request.tokens)], len(request.tokens)
+    live, length = [sequences.new(request.tokens)], len(request.tokens)
     first: list[Run] = []  # the run that read the prompt
 
     def advance(beams: list[Beam]) -> list[dict[int, float]]:
         with loop.guard.hold():
             if beams[0].tokens:
-                _branch(requests, live, beams)
-            runs = [requests.new_run(sequence, options) for sequence in live]
+                _branch(sequences, live, beams)
+            runs = [sequences.new_run(sequence, options) for sequence in live]
             for run in runs:
                 loop.start(run)
         if not first:
@@ -54,7 +56,7 @@ def run_beams(requests: Requests, prompt: Any, width: int, steps: int, length_pe
     finally:
         with loop.guard.hold():
             for sequence in live:
-                requests.free(sequence)
+                sequences.free(sequence)
     opening = first[0]
     waited, first_token = ((at or started) - started for at in (opening.admitted_at, opening.first_token_at))
     timings = Timings(waited, first_token, time.perf_counter() - started, None)
@@ -99,17 +101,17 @@ def _search(
     return finished
 
 
-def _branch(requests: Requests, live: list[Sequence], beams: list[Beam]) -> None:
+def _branch(sequences: Sequences, live: list[Sequence], beams: list[Beam]) -> None:
     """Replace `live` by a sequence for each beam. A parent's first child takes it over; the others are forks."""
     parents, wanted = list(live), {each.parent for each in beams}
     for index, parent in enumerate(parents):
         if index in wanted:
-            requests.settle(parent)
+            sequences.settle(parent)
         else:
-            requests.free(parent)
+            sequences.free(parent)
     live.clear()
     for each in beams:
-        live.append(parents[each.parent] if each.parent in wanted else requests.fork(parents[each.parent]))
+        live.append(parents[each.parent] if each.parent in wanted else sequences.fork(parents[each.parent]))
         wanted.discard(each.parent)
     for sequence, each in zip(live, beams, strict=True):
-        requests.extend(sequence, each.tokens[-1:])
+        sequences.extend(sequence, each.tokens[-1:])

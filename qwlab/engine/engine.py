@@ -16,7 +16,7 @@ from qwlab.engine.loop import Loop
 from qwlab.engine.options import Defaults
 from qwlab.engine.planning import find_model, refuse_unsupported
 from qwlab.engine.replies import Completion
-from qwlab.engine.reports import Memory, Status, describe_engine, describe_memory
+from qwlab.engine.reports import Memory, Status, memory_of, status_of
 from qwlab.engine.requests import Requests, is_chat
 from qwlab.engine.sequence import Sequence
 from qwlab.engine.streams import PieceStream, TokenStream
@@ -110,7 +110,7 @@ class InferenceEngine:
         requests = self._ready()
         tokens = requests.prompt_ids(requests.defaults.token_ids(prompt_tokens, "The prompt"))
         with self._inside() as requests:
-            return self._register(requests.new_sequence(tokens))
+            return self._register(requests.sequences.new(tokens))
 
     def generate(self, seq_id: int, max_new_tokens: int | None = None, **options: Any) -> TokenStream:
         """An iterator of ids; a stop id that ends the run is yielded too. Any earlier iterator of the sequence ends.
@@ -124,28 +124,24 @@ class InferenceEngine:
                 raise RequestError("generate yields only ids. For log-probabilities or probes use complete or stream.")
             requests.check_length(sequence.delivered, min(chosen.max_new_tokens, 1))
             chosen = requests.with_rules(chosen, sequence.tokens[max(sequence.delivered - 16, 0) : sequence.delivered])
-            last = sequence.run.options if sequence.run else None
-            same = last is not None and last.sampling == chosen.sampling and not (last.rules or chosen.rules)
-            same = same and sequence.cache.root == requests.adapters.find(chosen.adapter).identity
-            requests.settle(sequence, keep_ahead=same and last is not None and last.edit == chosen.edit)
-            run = requests.new_run(sequence, chosen)
-            requests.loop.start(run)
-            return TokenStream(requests.loop, run)
+            return TokenStream(requests.loop, requests.sequences.resume(sequence, chosen))
 
     def extend(self, seq_id: int, tokens: Iterable[int]) -> None:
         """Append ids after the last token that was yielded."""
         with self._inside() as requests:
-            requests.extend(self._find(seq_id), requests.defaults.token_ids(tokens, "The extension"))
+            sequence, tokens = self._find(seq_id), requests.defaults.token_ids(tokens, "The extension")
+            requests.check_length(sequence.delivered + len(tokens), 1)
+            requests.sequences.extend(sequence, tokens)
 
     def fork(self, seq_id: int) -> int:
         """A new id with the same tokens, the same cache, and a seed of its own."""
         with self._inside() as requests:
-            return self._register(requests.fork(self._find(seq_id)))
+            return self._register(requests.sequences.fork(self._find(seq_id)))
 
     def free(self, seq_id: int) -> None:
         with self._inside() as requests:
             sequence = self._find(seq_id)
-            requests.free(sequence)
+            requests.sequences.free(sequence)
             del self._sequences[sequence.id]
 
     def complete(self, prompt: Prompt, **options: Any) -> Completion:
@@ -234,10 +230,10 @@ class InferenceEngine:
     def status(self) -> Status:
         if (requests := self._requests) is None:
             return Status(self._state, self._name)
-        return describe_engine(self._name, requests, len(self._sequences))
+        return status_of(self._name, requests, len(self._sequences))
 
     def memory(self) -> Memory:
-        return describe_memory(self._ready())
+        return memory_of(self._ready())
 
     @property
     def _state(self) -> str:
@@ -269,7 +265,7 @@ class InferenceEngine:
     def _stream(self, prompt: Any, options: Mapping[str, Any], *, chat: bool, whole: bool) -> PieceStream:
         request = self._ready().read(prompt, options, chat=chat)
         with self._inside() as requests:
-            return PieceStream(requests.loop, requests.submit(request), whole=whole)
+            return PieceStream(requests.loop, requests.sequences.submit(request), whole=whole)
 
     def _whole(self, prompt: Any, options: Mapping[str, Any], *, chat: bool) -> Completion:
         with self._stream(prompt, options, chat=chat, whole=True) as stream:

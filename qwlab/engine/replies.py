@@ -57,8 +57,7 @@ class Reply:
 
     def __init__(self, run: Run, tokenizer: Tokenizer, parser: ReplyParser | None) -> None:
         self.run, self._parser = run, parser
-        stop, context = run.options.stop, run.sequence.tokens[max(run.start - 8, 0) : run.start]
-        self._text = TextStream(tokenizer, stop, context) if tokenizer.available else None
+        self._text = text_stream(run, tokenizer) if tokenizer.available else None
         self._content: list[str] = []
         self._reasoning: list[str] = []
         self.tokens: list[int] = []
@@ -108,6 +107,11 @@ class Reply:
         reason = self.run.finish_reason
         assert reason is not None
         return "tool_calls" if reason == "stop" and self._parser and self._parser.tool_calls else reason
+
+
+def text_stream(run: Run, tokenizer: Tokenizer) -> TextStream:
+    """The loop has one to find stop strings at once, and a Reply another, which may lag far behind."""
+    return TextStream(tokenizer, run.options.stop, run.sequence.tokens[max(run.start - 8, 0) : run.start])
 
 
 def timings(run: Run, tokens: int) -> Timings:

@@ -94,7 +94,7 @@ class Memory(Report):
         return rows
 
 
-def describe_engine(name: str, requests: Requests, sequences: int) -> Status:
+def status_of(name: str, requests: Requests, sequences: int) -> Status:
     worker, scheduler, plan = requests.loop.worker, requests.loop.scheduler, requests.plan
     return Status(
         "ready",
@@ -110,7 +110,7 @@ def describe_engine(name: str, requests: Requests, sequences: int) -> Status:
         max_num_seqs=plan.seats,
         max_num_batched_tokens=plan.step_tokens,
         sequences=sequences,
-        sessions=len(requests.sessions),
+        sessions=len(requests.sequences.sessions),
         running=len(scheduler.running),
         waiting=len(scheduler.waiting),
         admitting=not (scheduler.paused and scheduler.running),
@@ -118,7 +118,7 @@ def describe_engine(name: str, requests: Requests, sequences: int) -> Status:
     )
 
 
-def describe_memory(requests: Requests) -> Memory:
+def memory_of(requests: Requests) -> Memory:
     """Takes no lock, so that a display in another thread never waits for a step."""
     loop, plan, cache = requests.loop, requests.plan, requests.cache
     banks = {"adapters": requests.adapters.nbytes} if requests.adapters.loaded else {}

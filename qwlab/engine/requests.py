@@ -1,39 +1,26 @@
-"""From a caller's prompt and options to a queued run, and the operations on parked sequences."""
+"""From a caller's prompt and options to a checked Request."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from qwlab.cache.manager import CacheManager
 from qwlab.engine.adapters import Adapters
-from qwlab.engine.guide import ANSWERING, OPENING, THINKING, Grammar, Guide, Rules
+from qwlab.engine.guide import ANSWERING, OPENING, THINKING, Grammar, Rules
+from qwlab.engine.lifecycle import Request, Sequences
 from qwlab.engine.loop import Loop
 from qwlab.engine.options import Defaults, Options
 from qwlab.engine.probes import place_probes, read_probes, read_steer
-from qwlab.engine.recorder import Recorder
-from qwlab.engine.replies import Reply
-from qwlab.engine.sequence import Run, Sequence, new_seed
-from qwlab.engine.sessions import Sessions
+from qwlab.engine.sequence import new_seed
 from qwlab.errors import BudgetError, RequestError
 from qwlab.text.chat import render_chat
 from qwlab.text.grammar import choose_tools, reply_grammar
 from qwlab.text.masks import Vocabulary
 from qwlab.text.parse import THINK, ReplyParser
-from qwlab.text.stream import TextStream
 from qwlab.text.tokenizer import Tokenizer
 
 CHAT_OPTIONS = ("tools", "tool_choice", "thinking", "session_id", "template_options")
-
-
-class Request(NamedTuple):
-    """Checked, and not yet queued."""
-
-    tokens: list[int]
-    options: Options
-    marks: tuple[int, ...] = ()
-    parser: ReplyParser | None = None
-    session_id: Hashable | None = None
 
 
 def is_chat(prompt: object) -> bool:
@@ -41,13 +28,13 @@ def is_chat(prompt: object) -> bool:
 
 
 class Requests:
-    """`read`, `with_rules` and `prompt_ids` touch no shared state. The other methods need the loop's guard."""
+    """The parts of a loaded engine. Its own methods change no shared state, so they need not hold up a step."""
 
     def __init__(self, loop: Loop, tokenizer: Tokenizer, defaults: Defaults, ids: Iterator[int]) -> None:
         self.loop, self.tokenizer, self.defaults = loop, tokenizer, defaults
-        self.plan, self._positions = loop.worker.plan, loop.worker.model.spec.max_positions
-        self.sessions, self._ids = Sessions(), ids
-        self.adapters, self._spec = Adapters(loop), loop.worker.model.spec
+        self.plan, self._spec = loop.worker.plan, loop.worker.model.spec
+        self.adapters = Adapters(loop)
+        self.sequences = Sequences(loop, tokenizer, self.adapters, ids)
 
     @property
     def cache(self) -> CacheManager:
@@ -69,8 +56,8 @@ class Requests:
         plan = self.plan
         if length + reply <= plan.max_sequence_length:
             return
-        if length + reply > self._positions:
-            advice = f"The model has {self._positions:,} positions, so shorten it"
+        if length + reply > self._spec.max_positions:
+            advice = f"The model has {self._spec.max_positions:,} positions, so shorten it"
         elif length + reply <= plan.longest_possible:
             advice = f"Raise MAX_SEQUENCE_LENGTH; up to {plan.longest_possible:,} fits"
         else:
@@ -150,71 +137,3 @@ class Requests:
         if (options.json_schema, options.thinking_budget) != (None, None) and not self.tokenizer.available:
             raise RequestError("json_schema and thinking_budget need a tokenizer, and this model has none.")
         return options
-
-    def submit(self, request: Request, on_finish: Callable[[], None] | None = None) -> Reply:
-        """Queue a sequence that nobody else knows. When it ends it is freed, or kept for its session."""
-        sequence, session_id = self.new_sequence(request.tokens), request.session_id
-        sequence.cache.root = self.adapters.find(request.options.adapter).identity
-        if session_id is not None and not self.loop.eager:
-            self.sessions.resume(session_id, sequence, self.cache)
-
-        def finished(run: Run) -> None:
-            sequence.run = None
-            if session_id is None or sequence.cache.private:
-                self.cache.drop(sequence.cache)
-            else:
-                self.sessions.keep(session_id, sequence, self.cache)
-            if on_finish:
-                on_finish()
-
-        run = self.new_run(sequence, request.options)
-        run.marks, run.on_finish = request.marks, finished
-        reply = Reply(run, self.tokenizer, request.parser)
-        self.loop.start(run)
-        return reply
-
-    def new_sequence(self, tokens: list[int]) -> Sequence:
-        return Sequence(next(self._ids), tokens)
-
-    def new_run(self, sequence: Sequence, options: Options) -> Run:
-        start = sequence.delivered
-        run = Run(sequence, options, start, min(start + options.max_new_tokens, self.plan.max_sequence_length))
-        run.adapter, identity, _ = self.adapters.find(options.adapter)
-        self.cache.reroot(sequence.cache, identity)
-        if options.stop:
-            text = TextStream(self.tokenizer, options.stop, sequence.tokens[max(start - 8, 0) : start])
-
-            def ends_at(token: int) -> bool:
-                text.push(token)
-                return text.stopped
-
-            run.ends_at = ends_at
-        run.guide = Guide(options.rules) if options.rules else None
-        run.recorder = Recorder(options.watches, self._spec) if options.watches else None
-        return run
-
-    def settle(self, sequence: Sequence, *, keep_ahead: bool = False) -> None:
-        """Stop any run, and forget the tokens that the user has not seen."""
-        if sequence.run:
-            self.loop.abort(sequence.run)
-            sequence.run = None
-        if not keep_ahead:
-            self.cache.truncate(sequence.cache, sequence.delivered)
-
-    def extend(self, sequence: Sequence, tokens: list[int]) -> None:
-        self.check_length(sequence.delivered + len(tokens), 1)
-        self.settle(sequence)
-        sequence.tokens += tokens
-        sequence.prompt_length = sequence.delivered = len(sequence.tokens)
-
-    def fork(self, parent: Sequence) -> Sequence:
-        self.loop.drain()
-        child = self.new_sequence(parent.tokens[: parent.delivered])
-        child.prompt_length = parent.prompt_length
-        if not (parent.run and parent.run.options.edit):
-            self.cache.fork(parent.cache, child.cache)
-        return child
-
-    def free(self, sequence: Sequence) -> None:
-        self.settle(sequence, keep_ahead=True)
-        self.cache.drop(sequence.cache)

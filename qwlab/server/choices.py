@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from qwlab.engine.requests import Request, Requests
+from qwlab.engine.lifecycle import Request
+from qwlab.engine.requests import Requests
 from qwlab.errors import BudgetError
 from qwlab.server.protocol import Query
 from qwlab.text.messages import plain_messages

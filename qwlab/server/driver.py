@@ -12,8 +12,9 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from qwlab.engine.lifecycle import Request
 from qwlab.engine.replies import Reply, timings
-from qwlab.engine.requests import Request, Requests
+from qwlab.engine.requests import Requests
 from qwlab.errors import EngineError, QwlabError
 from qwlab.server.metrics import Metrics
 
@@ -129,7 +130,7 @@ class Driver:
         for job in list(self._jobs):
             if job.reply is None and (job.leader is None or job.leader.answered):
                 try:
-                    job.reply = self._requests.submit(job.request._replace(tokens=list(job.request.tokens)))
+                    job.reply = self._requests.sequences.submit(job.request._replace(tokens=list(job.request.tokens)))
                 except QwlabError as error:  # such as an adapter that was removed meanwhile
                     mail.append((job, error))
                     job.answered = True

@@ -33,6 +33,11 @@ class TextStream:
         """The text that this token makes safe to show: whole characters that cannot be part of a stop string."""
         return self.extend([token])
 
+    def ends_at(self, token: int) -> bool:
+        """As `push`, for a caller that only asks whether a stop string is complete."""
+        self.push(token)
+        return self.stopped
+
     def extend(self, tokens: Sequence[int]) -> str:
         """As `push` for each of them."""
         if self.stopped:
