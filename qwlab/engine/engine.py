@@ -14,7 +14,7 @@ from qwlab.engine.beam import run_beams
 from qwlab.engine.guard import Guard
 from qwlab.engine.loop import Loop
 from qwlab.engine.options import Defaults
-from qwlab.engine.planning import find_model, refuse_unsupported
+from qwlab.engine.planning import find_model, require_config
 from qwlab.engine.replies import Completion
 from qwlab.engine.reports import Memory, Status, memory_of, status_of
 from qwlab.engine.requests import Requests, is_chat
@@ -38,7 +38,7 @@ class InferenceEngine:
 
     def __init__(self, config: Config | None = None) -> None:
         self.config = Config() if config is None else config
-        refuse_unsupported(self.config)
+        require_config(self.config)
         self.trace = Trace()
         self.folder: Path | None = None  # of the model, once it is loaded
         self._name, self._closed = self.config.model_path, False
@@ -58,7 +58,7 @@ class InferenceEngine:
 
     def _load(self) -> None:
         config = copy.copy(self.config)
-        refuse_unsupported(config)
+        require_config(config)
         self._name, self.folder = find_model(config, weights=True)
 
         from qwlab.loader.metadata import read_metadata

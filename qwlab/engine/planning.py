@@ -1,11 +1,15 @@
-"""What is settled before any weights are read: which model, whether its settings can be honoured, whether it fits."""
+"""What is settled before any weights are read: which model, and whether it fits."""
 
 import logging
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from qwlab.config import Config
 from qwlab.errors import ConfigError, DownloadError
 from qwlab.memory import MemoryPlan
+
+if TYPE_CHECKING:
+    from qwlab.loader.metadata import Metadata
 
 FALLBACK_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -23,18 +27,26 @@ def find_model(config: Config, *, weights: bool) -> tuple[str, Path]:
     return FALLBACK_MODEL, locate(FALLBACK_MODEL, weights=weights)
 
 
-def refuse_unsupported(config: Config) -> None:
+def require_config(config: object) -> None:
     if not isinstance(config, Config):
         raise ConfigError(f"Expected a Config, not {type(config).__name__}: try Config(model_path=...).")
+
+
+refuse_unsupported = require_config  # the name that lab/drafting.py imports
 
 
 def plan(config: Config | None = None) -> MemoryPlan:
     """How memory would divide on a GPU or, with DEVICE=cpu, on a CPU. Reads the model's config.json and no device."""
     from qwlab.loader.metadata import read_metadata
-    from qwlab.worker.placement import plan_ahead, settle_speculation, settled_ranks
 
     config = Config() if config is None else config
-    refuse_unsupported(config)
-    metadata = read_metadata(find_model(config, weights=False)[1], config.quantize)
+    require_config(config)
+    return plan_for(config, read_metadata(find_model(config, weights=False)[1], config.quantize))
+
+
+def plan_for(config: Config, metadata: "Metadata") -> MemoryPlan:
+    """As `plan`, for this model rather than the one that `config` names."""
+    from qwlab.worker.placement import plan_ahead, settle_speculation, settled_ranks
+
     ranks = settled_ranks(config, metadata) or 1
     return plan_ahead(*settle_speculation(config, metadata, ranks), ranks)

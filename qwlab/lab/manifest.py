@@ -7,11 +7,11 @@ every branch shows in the logits, and a token's own embedding still decides its 
 import math
 from typing import Any, NamedTuple
 
-from qwlab.families import text_fields
 from qwlab.fields import Fields
 from qwlab.loader.checkpoint import DTYPES
 from qwlab.loader.layout import Layout, Shape, add_draft_head, model_layout
-from qwlab.loader.metadata import GptqSettings, Metadata, parse_metadata
+from qwlab.loader.metadata import Metadata, parse_metadata
+from qwlab.loader.quant_settings import GptqSettings
 from qwlab.spec import ModelSpec
 
 LOGIT_SPREAD = 2.0
@@ -51,7 +51,7 @@ def plan_tensors(config: dict[str, Any], *, extras: bool = True) -> Manifest:
     metadata, top = parse_metadata(config, {}, {}), Fields(config)
     spec = metadata.spec
     manifest = _plan_layout(model_layout(spec), metadata, metadata.prefix)
-    if extras and top.has("text_config") and text_fields(top).get("mtp_num_hidden_layers", int, 0):
+    if extras and top.has("text_config") and metadata.has_draft_head:
         manifest |= _plan_layout(add_draft_head(Layout(), spec), metadata, "")
     if extras and top.has("vision_config"):
         tower = _vision_tower(top.section("vision_config"))

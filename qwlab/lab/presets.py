@@ -1,6 +1,10 @@
-"""The sizes of some published models in config.json's terms, for writing random checkpoints without a download."""
+"""The sizes of some published models in config.json's terms, for random checkpoints and plans without a download."""
 
+from dataclasses import replace
 from typing import Any
+
+from qwlab.errors import ConfigError
+from qwlab.loader.metadata import Metadata, parse_metadata
 
 _HYBRID = {
     "dtype": "bfloat16",
@@ -105,3 +109,10 @@ PRESETS: dict[str, dict[str, Any]] = {
 GENERATION: dict[tuple[int, ...], dict[str, Any]] = {
     (248_044,): {"eos_token_id": [248_046, 248_044], "do_sample": True, "temperature": 1.0, "top_k": 20, "top_p": 0.95},
 }
+
+
+def preset_metadata(name: str, quantize: str | None = None) -> Metadata:
+    """As `read_metadata` would give for a folder with this preset's config.json."""
+    if name not in PRESETS:
+        raise ConfigError(f"There is no preset {name!r}. These exist: {', '.join(PRESETS)}.")
+    return replace(parse_metadata(PRESETS[name], {}, {}), quantize=quantize)

@@ -1,10 +1,7 @@
 """Two ranks on whatever this machine has, a plan for cards that it lacks, and how far two engines agree."""
 
-import json
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -12,10 +9,10 @@ import torch
 from qwlab.config import Config
 from qwlab.engine.engine import InferenceEngine
 from qwlab.engine.options import whole
-from qwlab.engine.planning import plan, refuse_unsupported
-from qwlab.errors import ConfigError, RequestError
+from qwlab.engine.planning import plan_for, require_config
+from qwlab.errors import RequestError
 from qwlab.lab.describe import count
-from qwlab.lab.presets import PRESETS
+from qwlab.lab.presets import preset_metadata
 from qwlab.lab.stored import Conditions, Stored, Table
 from qwlab.memory import MemoryPlan
 from qwlab.worker.device import choose_devices
@@ -25,7 +22,7 @@ __all__ = ["Agreement", "Answers", "answer", "compare_answers", "plan_preset", "
 
 def two_ranks(config: Config) -> Config:
     """`config` on two cards if it may use two. Otherwise the ranks share the one card over gloo, or run on the CPU."""
-    refuse_unsupported(config)
+    require_config(config)
     config = config.replace(tensor_parallel_size=2)
     if config.device in ("cpu", "mps") or not torch.cuda.is_available():
         return config.replace(device="cpu", collectives="gloo")
@@ -37,11 +34,8 @@ def two_ranks(config: Config) -> Config:
 
 def plan_preset(name: str, **settings: Any) -> MemoryPlan:
     """A GPU's plan for one of `PRESETS`, from these settings and no file. It downloads nothing."""
-    if name not in PRESETS:
-        raise ConfigError(f"There is no preset {name!r}. These exist: {', '.join(PRESETS)}.")
-    with TemporaryDirectory(prefix="qwlab-") as folder:
-        Path(folder, "config.json").write_text(json.dumps(PRESETS[name]))
-        return plan(Config(env_file=False).replace(**settings | {"model_path": folder, "device": "cuda"}))
+    config = Config(env_file=False).replace(**settings | {"device": "cuda"})
+    return plan_for(config, preset_metadata(name, config.quantize))
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,41 +1,22 @@
 """What a model's JSON files say: its spec, stop ids and quantisation, and from those its size in memory."""
 
 import math
-import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from qwlab.errors import CheckpointError
 from qwlab.families import read_biased, read_spec, text_fields
 from qwlab.fields import Fields
 from qwlab.loader.files import read_json
 from qwlab.loader.layout import ROUTER_MULTIPLE, Shape, model_layout
+from qwlab.loader.quant_settings import GptqSettings, read_fp8_block, read_gptq
 from qwlab.loader.rounding import rounded_form
 from qwlab.spec import ModelSpec
 from qwlab.text.tokenizer import Tokenizer
 
 # Quantisers leave these plain without saying so: the router, and projections with a handful of outputs.
 _LEFT_PLAIN = (".mlp.gate", ".shared_expert_gate", ".in_proj_a", ".in_proj_b")
-
-
-@dataclass(frozen=True)
-class GptqSettings:
-    bits: int
-    group_size: int  # -1 means one group
-    sym: bool = True
-    desc_act: bool = False
-    v2: bool = False  # zero points are stored as they are, rather than less one
-    lm_head: bool = False
-    # The first pattern that matches the start of a module's name gives its settings; None means plain.
-    rules: tuple[tuple[re.Pattern[str], "GptqSettings | None"], ...] = ()
-
-    def of(self, module: str) -> "GptqSettings | None":
-        for pattern, settings in self.rules:
-            if pattern.match(module):
-                return settings
-        return self
 
 
 @dataclass(frozen=True)
@@ -97,10 +78,9 @@ def read_metadata(folder: Path | str, quantize: str | None = None) -> Metadata:
         read_json(path) if path.exists() else {}
         for path in (folder / "generation_config.json", folder / "quantize_config.json")
     )
-    config = read_json(folder / "config.json")
-    metadata = parse_metadata(config, generation, gptq)
-    promised = text_fields(Fields(config)).get("mtp_num_hidden_layers", int, 0) > 0
-    return replace(metadata, quantize=quantize, has_draft_head=promised and not _lacks_draft_head(folder))
+    metadata = parse_metadata(read_json(folder / "config.json"), generation, gptq)
+    has_draft_head = metadata.has_draft_head and not _lacks_draft_head(folder)
+    return replace(metadata, quantize=quantize, has_draft_head=has_draft_head)
 
 
 def _lacks_draft_head(folder: Path) -> bool:
@@ -121,10 +101,15 @@ def parse_metadata(config: dict[str, Any], generation: dict[str, Any], quantize:
     inline = top.section("quantization_config")
     settings = Fields(quantize | inline.values, inline.where if inline.values else "quantize_config.json")
     fp8 = settings.get("quant_method", str, "gptq").lower() == "fp8"
-    quant = _read_gptq(settings) if settings.values and not fp8 else None
-    prefix = "model.language_model." if top.has("text_config") else "model."
     return Metadata(
-        spec, generation, stop_ids, quant, read_biased(config), prefix, _fp8_block(settings) if fp8 else (0, 0)
+        spec,
+        generation,
+        stop_ids,
+        quant=read_gptq(settings) if settings.values and not fp8 else None,
+        biased=read_biased(config),
+        prefix="model.language_model." if top.has("text_config") else "model.",
+        fp8_block=read_fp8_block(settings) if fp8 else (0, 0),
+        has_draft_head=text_fields(top).get("mtp_num_hidden_layers", int, 0) > 0,
     )
 
 
@@ -133,44 +118,3 @@ def _eos_ids(source: Fields) -> list[int]:
     ids = [] if value is None else value if isinstance(value, list) else [value]
     source.require(all(type(token) is int for token in ids), "eos_token_id", "it must be an id or a list of ids")
     return ids
-
-
-def _fp8_block(fields: Fields) -> tuple[int, int]:
-    block = fields.get("weight_block_size", list, [])
-    sound = len(block) == 2 and all(type(size) is int and size > 0 for size in block)
-    fields.require(sound, "weight_block_size", "qwlab reads only FP8 with a scale for each block, such as [128, 128]")
-    dynamic = fields.get("activation_scheme", str, "dynamic") == "dynamic"
-    fields.require(dynamic, "activation_scheme", "qwlab does not quantise activations, so it reads only dynamic")
-    return block[0], block[1]
-
-
-def _read_gptq(fields: Fields) -> GptqSettings:
-    method = fields.get("quant_method", str, "gptq").lower()
-    fields.require(method == "gptq", "quant_method", "qwlab reads only gptq and fp8")
-    key = "checkpoint_format" if fields.has("checkpoint_format") else "format"
-    layout = fields.get(key, str, "gptq").lower()
-    fields.require(layout in ("gptq", "gptq_v2"), key, "qwlab reads only gptq and gptq_v2")
-    fields.require(not fields.values.get("is_marlin_format"), "is_marlin_format", "qwlab reads only GPTQ's own packing")
-    defaults = GptqSettings(0, 128, v2=layout == "gptq_v2", lm_head=fields.get("lm_head", bool, False))
-    base = _override(defaults, fields)
-
-    rules: list[tuple[re.Pattern[str], GptqSettings | None]] = []
-    for name in fields.get("modules_to_not_convert", list, []):
-        rules.append((re.compile(rf"(.*\.)?{re.escape(str(name))}(\.|$)"), None))
-    dynamic = fields.section("dynamic")
-    for rule in dynamic.values:
-        try:
-            pattern = re.compile(rule[2:] if rule.startswith(("-:", "+:")) else rule)
-        except re.error as error:
-            raise CheckpointError(f"{dynamic.where}: {rule!r} is not a regular expression: {error}.") from error
-        plain = rule.startswith("-:") or dynamic.section(rule).get("bits", int, base.bits) >= 16
-        rules.append((pattern, None if plain else _override(base, dynamic.section(rule))))
-    return replace(base, rules=tuple(rules))
-
-
-def _override(base: GptqSettings, fields: Fields) -> GptqSettings:
-    bits, group = fields.get("bits", int, base.bits or None), fields.get("group_size", int, base.group_size)
-    fields.require(bits in (4, 8), "bits", "qwlab reads only 4- and 8-bit GPTQ")
-    fields.require(group == -1 or (group > 0 and group % 32 == 0), "group_size", "it must be -1 or a multiple of 32")
-    sym, desc_act = fields.get("sym", bool, base.sym), fields.get("desc_act", bool, base.desc_act)
-    return replace(base, bits=bits, group_size=group, sym=sym, desc_act=desc_act)

@@ -1,18 +1,15 @@
 """The planner: `qwlab.plan` behind sliders. It needs no GPU and no weights."""
 
 import html
-import json
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import traitlets
 
 from qwlab.config import Config
-from qwlab.engine.planning import plan
+from qwlab.engine.planning import plan, plan_for
 from qwlab.errors import QwlabError
 from qwlab.lab.plots.canvas import memory_parts
-from qwlab.lab.presets import PRESETS
+from qwlab.lab.presets import PRESETS, preset_metadata
 from qwlab.lab.widgets.base import Widget, static
 from qwlab.memory import MemoryPlan
 from qwlab.report import GIB
@@ -24,6 +21,7 @@ STOPS = {
     "max_num_seqs": [1, 2, 4, 8, 16, 32, 64, 128, 256],
 }
 START = {"tensor_parallel_size": 1, "max_gpu_memory_gb": 48, "max_sequence_length": 200_000, "max_num_seqs": 8}
+_PRESETS = {f"Qwen/{name}": name for name in PRESETS}  # by hub id
 
 
 class Planner(Widget):
@@ -39,24 +37,21 @@ class Planner(Widget):
 
     def __init__(self, config: Config | None = None) -> None:
         config = Config() if config is None else config
-        self._config, self._folder = config.replace(device="cuda"), TemporaryDirectory(prefix="qwlab-")
-        self._models = {} if config.model_is_default else {config.model_path: config.model_path}
-        for name, preset in PRESETS.items():
-            (folder := Path(self._folder.name, name)).mkdir()
-            (folder / "config.json").write_text(json.dumps(preset))
-            self._models[f"Qwen/{name}"] = str(folder)
+        self._config = config.replace(device="cuda")
+        own = [] if config.model_is_default else [config.model_path]
+        models = list(dict.fromkeys([*own, *_PRESETS]))
         choices = {name: getattr(config, name) or start for name, start in START.items()}
         stops = {name: sorted({*values, choices[name]}) for name, values in STOPS.items()}
         self.plan: MemoryPlan | None = None
-        super().__init__(stops=stops | {"model_path": list(self._models), "quantize": ["none", "int8", "int4"]})
-        self.choices = {"model_path": next(iter(self._models)), "quantize": config.quantize or "none"} | choices
+        super().__init__(stops=stops | {"model_path": models, "quantize": ["none", "int8", "int4"]})
+        self.choices = {"model_path": models[0], "quantize": config.quantize or "none"} | choices
 
     @traitlets.observe("choices")
     def _plan(self, _change: object) -> None:
         try:
             config = self._config.replace(**self.choices)
-            config.model_path = self._models.get(config.model_path, config.model_path)
-            self.plan = result = plan(config)
+            preset = _PRESETS.get(config.model_path)
+            self.plan = result = plan_for(config, preset_metadata(preset, config.quantize)) if preset else plan(config)
         except QwlabError as error:
             self.plan, self.verdict = None, {"fits": False, "headline": str(error)}
             return
@@ -70,11 +65,6 @@ class Planner(Widget):
             "budget_bytes": result.budget_bytes,
             "margin_bytes": config.safety_margin_gb * GIB,
         }
-
-    def close(self) -> None:
-        super().close()
-        if folder := getattr(self, "_folder", None):
-            folder.cleanup()
 
     def _static(self) -> tuple[str, str]:
         settings = ", ".join(f"{name.upper()}={value}" for name, value in self.choices.items())
