@@ -10,16 +10,14 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from qwlab.server.driver import Update
 from qwlab.server.protocol import Query
+from qwlab.server.updates import Update, joined
 from qwlab.text.tokenizer import Tokenizer
 
 LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 # ASCII only, because some clients split a stream at U+2028 or U+0085 as if it were a line break.
 to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
-
-_LISTS = ("tokens", "logprobs", "top_logprobs", "prompt_logprobs", "prompt_top_logprobs", "tool_calls", "mcp_calls")
 
 
 class Answer:
@@ -47,7 +45,7 @@ class Answer:
         parts: list[list[Update]] = [[] for _ in range(self.query.choices)]
         for update in updates:
             parts[update.index].append(update)
-        choices = [self._choice(_joined(each)) for each in parts]
+        choices = [self._choice(joined(each)) for each in parts]
         return to_json({**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage()}).encode()
 
     def _fields(self, update: Update, first: bool) -> dict[str, Any]:
@@ -168,13 +166,6 @@ class TextAnswer(Answer):
             column.append(item)
         if shown:
             self._offsets[index] += len(self._decoders[index].decode(data))
-
-
-def _joined(updates: list[Update]) -> Update:
-    last = updates[-1]
-    text, reasoning = "".join(each.text for each in updates), "".join(each.reasoning for each in updates)
-    lists = {name: [item for each in updates for item in getattr(each, name)] for name in _LISTS}
-    return Update(last.index, text, reasoning, finish_reason=last.finish_reason, usage=last.usage, **lists)
 
 
 def _padded(tops: list[dict[int, float]]) -> "itertools.chain[dict[int, float]]":

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from dataclasses import replace
@@ -15,30 +15,26 @@ from qwlab.engine.requests import Requests
 from qwlab.server.access import Access
 from qwlab.server.answers import Answer, ChatAnswer, TextAnswer, to_json
 from qwlab.server.choices import read_choices
-from qwlab.server.driver import Driver, Update
+from qwlab.server.driver import Driver
 from qwlab.server.errors import ApiError, as_api_error, shutting_down
 from qwlab.server.mcp import McpTools
 from qwlab.server.metrics import CONTENT_TYPE, Metrics
 from qwlab.server.protocol import MAX_BODY_BYTES, Query, read_query
 from qwlab.server.tool_loop import offer_tools, run_rounds
+from qwlab.server.updates import Updates
 
 LONG_BODY_BYTES = 65_536  # longer bodies are read by threads of their own, so that short ones never wait behind them
 BODY_TIMEOUT_S = 120.0
 CLIENT_LEFT = 499
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
-Adapters = Callable[[], Iterable[str]]  # their names, which may change while we serve
-Updates = AsyncGenerator[list[Update], None]
 Result = TypeVar("Result")
 
 
 class Api:
     """Make it on the event loop that serves it."""
 
-    def __init__(
-        self, requests: Requests, name: str, adapters: Adapters, access: Access, mcp: McpTools | None, max_queue: int
-    ) -> None:
-        self._adapters = adapters
+    def __init__(self, requests: Requests, name: str, access: Access, mcp: McpTools | None, max_queue: int) -> None:
         self._requests, self._name, self._access, self._mcp, self._max_queue = requests, name, access, mcp, max_queue
         self._metrics, self._created, self._draining = Metrics(), int(time.time()), False
         self._driver = Driver(requests, self._metrics)
@@ -120,15 +116,15 @@ class Api:
         model = {"object": "model", "created": self._created, "owned_by": "qwlab"}
         model["max_model_len"] = self._requests.plan.max_sequence_length
         if name := request.match_info.get("name"):
-            return _json({"id": await self._adapter_named(name) or self._name, **model})
-        names = [self._name, *await self._aside(False, self._adapters)]
+            return _json({"id": self._adapter_named(name) or self._name, **model})
+        names = [self._name, *self._requests.adapters.loaded]
         return _json({"object": "list", "data": [{"id": name, **model} for name in names]})
 
-    async def _adapter_named(self, name: str) -> str | None:
+    def _adapter_named(self, name: str) -> str | None:
         """None for the model itself."""
         if name in ("", self._name):
             return None
-        if name in await self._aside(False, self._adapters):
+        if name in self._requests.adapters.loaded:
             return name
         if name == PurePath(self._name).name:
             return None
@@ -145,7 +141,7 @@ class Api:
             data = await _body(request)
             long = len(data) > LONG_BODY_BYTES
             query = await self._aside(long, lambda: read_query(data, chat=request.path != "/v1/completions"))
-            if adapter := await self._adapter_named(query.model):
+            if adapter := self._adapter_named(query.model):
                 query = replace(query, options=query.options | {"adapter": adapter})
             self._take_places(task, query.choices)
             answer, updates = await self._begin(query, long)

@@ -8,39 +8,14 @@ import asyncio
 import logging
 import threading
 from collections import deque
-from collections.abc import AsyncGenerator
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass
 
 from qwlab.engine.lifecycle import Request
 from qwlab.engine.replies import Reply, timings
 from qwlab.engine.requests import Requests
 from qwlab.errors import EngineError, QwlabError
 from qwlab.server.metrics import Metrics
-
-
-class Usage(NamedTuple):
-    prompt: int
-    cached: int
-    completion: int
-
-
-@dataclass(slots=True)
-class Update:
-    """What is new in one choice."""
-
-    index: int
-    text: str = ""
-    reasoning: str = ""
-    tokens: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    top_logprobs: list[dict[int, float]] = field(default_factory=list)
-    prompt_logprobs: list[float] = field(default_factory=list)  # these two come with the first update
-    prompt_top_logprobs: list[dict[int, float]] = field(default_factory=list)
-    tool_calls: list[dict[str, Any]] = field(default_factory=list)
-    mcp_calls: list[dict[str, Any]] = field(default_factory=list)
-    finish_reason: str | None = None
-    usage: Usage | None = None  # at the end of each run
+from qwlab.server.updates import Update, Updates, Usage
 
 
 @dataclass(eq=False)
@@ -65,12 +40,12 @@ class Driver:
         self._requests, self._metrics, self._events = requests, metrics, asyncio.get_running_loop()
         self._arrived: deque[list[_Job]] = deque()
         self._dropped: deque[list[_Job]] = deque()
-        self._jobs: dict[_Job, None] = {}  # the pump's own
+        self._jobs: dict[_Job, None] = {}  # the thread's own
         self._work, self._ending = threading.Event(), False
-        self._thread = threading.Thread(target=self._pump, name="qwlab-pump", daemon=True)
+        self._thread = threading.Thread(target=self._drive, name="qwlab-driver", daemon=True)
         self._thread.start()
 
-    async def run(self, choices: list[Request], n: int = 1) -> AsyncGenerator[list[Update], None]:
+    async def run(self, choices: list[Request], n: int = 1) -> Updates:
         """Updates as they come, until every choice has finished. Each `n` choices share a prompt. Close it to abort."""
         inbox: asyncio.Queue[Update | BaseException] = asyncio.Queue()
         jobs: list[_Job] = []
@@ -99,7 +74,7 @@ class Driver:
         self._work.set()
         self._thread.join()
 
-    def _pump(self) -> None:
+    def _drive(self) -> None:
         ending = False
         while not ending:
             if not self._jobs:
@@ -124,7 +99,8 @@ class Driver:
         dropped = len(self._dropped)
         while self._arrived:
             self._jobs.update(dict.fromkeys(self._arrived.popleft()))
-        for job in list(self._jobs) if ending else [job for _ in range(dropped) for job in self._dropped.popleft()]:
+        leaving = list(self._jobs) if ending else [job for _ in range(dropped) for job in self._dropped.popleft()]
+        for job in leaving:
             self._end(job)
         unfinished = False
         for job in list(self._jobs):
@@ -150,12 +126,11 @@ class Driver:
                     self._end(job)
 
     def _update(self, job: _Job, reply: Reply) -> Update:
-        run, sent, piece = reply.run, len(reply.tokens), reply.piece()
+        run, piece = reply.run, reply.piece()
         update = Update(job.index, piece.text, piece.reasoning, piece.tokens, finish_reason=piece.finish_reason)
         self._metrics.generated_tokens += len(piece.tokens)
-        if run.options.logprobs is not None:
-            update.logprobs = run.logprobs[sent : len(reply.tokens)]
-            update.top_logprobs = run.top_logprobs[sent : len(reply.tokens)]
+        if piece.logprobs is not None:
+            update.logprobs, update.top_logprobs = piece.logprobs, piece.top_logprobs or []
             if not job.answered:
                 update.prompt_logprobs = run.prompt_logprobs
                 update.prompt_top_logprobs = run.prompt_top_logprobs

@@ -64,14 +64,12 @@ class Server:
             requests = engine.initialize()._ready()
             _warm_up(requests, mcp)
             self.model = model_name or engine.status().model
-            shown = "127.0.0.1" if address.version == 4 else "::1"
-            shown = shown if address.is_unspecified else str(address)
-            self.url = f"http://[{shown}]:{self.port}" if address.version == 6 else f"http://{shown}:{self.port}"
+            self.url = _url(address, self.port)
             self.base_url, self.tools = f"{self.url}/v1", list(mcp.tools) if mcp else []
             started, resources = Future[None](), stack.pop_all()
 
         async def serve() -> None:
-            api = Api(requests, self.model, engine.list_adapters, access, mcp, max_queue)
+            api = Api(requests, self.model, access, mcp, max_queue)
             try:
                 await self._serve(api, listener, started)
             finally:
@@ -158,6 +156,13 @@ def _bind(host: str, port: int) -> socket.socket:
             raise ConfigError(f"Cannot listen on {host!r}, port {port}: {cause}. {advice}.") from None
         stack.pop_all()
     return listener
+
+
+def _url(address: ipaddress.IPv4Address | ipaddress.IPv6Address, port: int) -> str:
+    """A server on every address is reached through loopback."""
+    if address.version == 6:
+        return f"http://[{'::1' if address.is_unspecified else address}]:{port}"
+    return f"http://{'127.0.0.1' if address.is_unspecified else address}:{port}"
 
 
 def _warm_up(requests: Requests, mcp: McpTools | None) -> None:

@@ -1,18 +1,17 @@
 """The rounds of a chat in which the server runs MCP tools itself. The client sees one reply."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
-from qwlab.server.driver import Update, Usage
 from qwlab.server.errors import ApiError
 from qwlab.server.mcp import MAX_ROUNDS, McpTools, tool_message
 from qwlab.server.protocol import Query
+from qwlab.server.updates import Update, Updates, Usage
 from qwlab.text.messages import plain_tools
 
-Updates = AsyncGenerator[list[Update], None]
 Ask = Callable[[list[Any], dict[str, Any]], Awaitable[Updates]]
 
 
