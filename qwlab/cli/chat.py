@@ -15,7 +15,7 @@ from qwlab.engine.engine import InferenceEngine
 from qwlab.engine.replies import Completion, Piece
 from qwlab.errors import QwlabError, RequestError
 from qwlab.lab.describe import describe_engine, describe_reply
-from qwlab.server.mcp import MAX_ROUNDS, McpTools, tool_message
+from qwlab.server.mcp import McpTools, Rounds
 
 HELP = "Ctrl-C stops a reply. /undo forgets the last turn, /clear all of them, and /exit or Ctrl-D leaves."
 
@@ -34,16 +34,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(config: Config, args: Namespace) -> int:
     interactive = args.message is None and stdin_is_terminal()
-    files = args.file + [STDIN] * (args.message == STDIN or not (interactive or args.file or args.message is not None))
-    if args.message is not None and not args.message.strip():
-        raise RequestError("The message is empty.")
-    parts = [read_prompt(name) for name in files] + [args.message] * (args.message not in (None, STDIN))
+    opening = _opening(args, interactive)
     with (
         nullcontext() if args.mcp_config is None else McpTools(args.mcp_config) as mcp,
         InferenceEngine(config) as engine,
     ):
-        conversation = Conversation(engine, args.system, parts, read_options(args) | {"thinking": args.thinking})
-        conversation.mcp = mcp
+        options = read_options(args) | {"thinking": args.thinking}
+        conversation = Conversation(engine, mcp, args.system, opening, options)
         if interactive:
             note(f"{describe_engine(engine)}\n{HELP}", dim=True)
             conversation.converse()
@@ -54,14 +51,27 @@ def run(config: Config, args: Namespace) -> int:
     return 0
 
 
+def _opening(args: Namespace, interactive: bool) -> list[str]:
+    """The parts of the first message. Standard input gives it if nothing else does."""
+    if args.message is None:
+        return [read_prompt(name) for name in args.file or ([] if interactive else [STDIN])]
+    if not args.message.strip():
+        raise RequestError("The message is empty.")
+    return [*map(read_prompt, args.file), read_prompt(STDIN) if args.message == STDIN else args.message]
+
+
 class Conversation:
     def __init__(
-        self, engine: InferenceEngine, system: str | None, opening: list[str], options: dict[str, Any]
+        self,
+        engine: InferenceEngine,
+        mcp: McpTools | None,
+        system: str | None,
+        opening: list[str],
+        options: dict[str, Any],
     ) -> None:
-        self.engine, self.opening, self.options = engine, opening, options
+        self.engine, self.mcp, self.opening, self.options = engine, mcp, opening, options
         self.system = [{"role": "system", "content": system}] if system else []
         self.turns: list[list[dict[str, Any]]] = []
-        self.mcp: McpTools | None = None
 
     def converse(self) -> None:
         read_line = line_reader()
@@ -89,20 +99,18 @@ class Conversation:
         user = {"role": "user", "content": "\n\n".join([*(() if self.turns else self.opening), *message])}
         messages = [*self.system, *(each for turn in self.turns for each in turn), user]
         options = self.options | {"tools": (self.mcp and self.mcp.tools) or None}
-        rounds: list[dict[str, Any]] = []
-        for left in reversed(range(MAX_ROUNDS + 1)):
-            choice = {} if left else {"tool_choice": "none"}
-            with self.engine.stream(messages + rounds, session_id="chat", **options, **choice) as stream:
+        rounds = Rounds()
+        while True:
+            with self.engine.stream(messages + rounds.messages, session_id="chat", **rounds.options(options)) as stream:
                 show(stream)
                 reply = stream.completion
-            if not (self.mcp and left and reply.finish_reason == "tool_calls"):
+            if not self.mcp or rounds.spent or reply.finish_reason != "tool_calls":
                 break
-            said = {"content": reply.text, "reasoning_content": reply.reasoning, "tool_calls": reply.tool_calls}
-            rounds.append({"role": "assistant", **said})
+            rounds.add_turn(reply.text, reply.reasoning, reply.tool_calls)
             for call in reply.tool_calls:
                 note("Calling {name} with {arguments}".format(**call["function"]), dim=True)
-                rounds.append(tool_message(call, self.mcp.call(**call["function"])))
-        self.turns.append([user, *rounds, {"role": "assistant", "content": reply.text}])
+                rounds.add_result(call, self.mcp.call(**call["function"]))
+        self.turns.append([user, *rounds.messages, {"role": "assistant", "content": reply.text}])
         note(describe_reply(reply), dim=True)
         return reply
 

@@ -9,22 +9,20 @@ import hashlib
 import json
 import os
 import re
-import sys
 import threading
 from collections.abc import Coroutine, Mapping
 from concurrent.futures import Future
-from contextlib import AsyncExitStack, suppress
+from contextlib import suppress
 from typing import Any, Self
 
 from qwlab.errors import ConfigError
-from qwlab.server.mcp_config import McpServer, read_mcp_config
+from qwlab.server.mcp_config import read_mcp_config
+from qwlab.server.mcp_link import Link, cause_of
 
 __all__ = ["MAX_ROUNDS", "McpTools", "tool_message"]
 
 MAX_ROUNDS = 8  # of tool calls in one reply; the model must then answer
-START_TIMEOUT_S = 60.0  # npx and uvx may have to download the server first
 MAX_RESULT_CHARACTERS = 50_000
-MAX_TOOL_PAGES = 100
 MAX_NAME = 64
 
 
@@ -38,8 +36,8 @@ class McpTools:
         except ImportError:
             raise ConfigError("MCP servers need the package mcp, version 2 or later. Install it with pip.") from None
         self.tools: list[dict[str, Any]] = []
-        self._routes: dict[str, tuple[_Link, str]] = {}
-        self._links = [_Link(server) for server in servers]
+        self._routes: dict[str, tuple[Link, str]] = {}
+        self._links = [Link(server) for server in servers]
         self._events = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._events.run_forever, name="qwlab-mcp", daemon=True)
         self._thread.start()
@@ -119,110 +117,39 @@ class McpTools:
         except TimeoutError:
             text = f"Error: {name} gave no result within {link.server.timeout_s:g} seconds."
         except Exception as error:  # A server is another program, and its client may raise anything.
-            text = f"Error: {name} failed: {_cause(error)}"
+            text = f"Error: {name} failed: {cause_of(error)}"
         if (extra := len(text) - MAX_RESULT_CHARACTERS) > 0:
             text = f"{text[:MAX_RESULT_CHARACTERS]}\n[{extra:,} more characters were cut]"
         return text.encode(errors="replace").decode()
 
 
+class Rounds:
+    """One reply's rounds of tool calls: the messages that they add to the chat, and when the model has to answer."""
+
+    def __init__(self) -> None:
+        self.messages: list[dict[str, Any]] = []
+        self._count = 0
+
+    @property
+    def spent(self) -> bool:
+        return self._count >= MAX_ROUNDS
+
+    def options(self, given: dict[str, Any]) -> dict[str, Any]:
+        """For the model's next turn. A forced choice holds only for its first, and its last has no tools."""
+        return given | {"tool_choice": "none" if self.spent else None} if self._count else given
+
+    def add_turn(self, text: str, reasoning: str, calls: list[dict[str, Any]]) -> None:
+        self._count += 1
+        said = {"content": text, "reasoning_content": reasoning, "tool_calls": calls}
+        self.messages.append({"role": "assistant", **said})
+
+    def add_result(self, call: Mapping[str, Any], result: str) -> None:
+        self.messages.append(tool_message(call, result))
+
+
 def tool_message(call: Mapping[str, Any], result: str) -> dict[str, Any]:
     """The message that answers one of a Completion's `tool_calls`."""
     return {"role": "tool", "tool_call_id": call["id"], "content": result}
-
-
-class _Link:
-    """One server. If the connection is lost, the next call makes a new one; the call that failed is not repeated."""
-
-    def __init__(self, server: McpServer) -> None:
-        self.server = server
-        self.owners: set[asyncio.Task[None]] = set()  # the library must be entered and left by one task
-        self._client: asyncio.Future[Any] | None = None
-        self._scope: Any = None
-
-    async def list(self) -> list[Any]:
-        tools, cursor = [], None
-        try:
-            async with asyncio.timeout(START_TIMEOUT_S):
-                client = await self._connect()
-                for _ in range(MAX_TOOL_PAGES):
-                    page = await client.list_tools(cursor=cursor)
-                    tools += page.tools
-                    if not (cursor := page.next_cursor):
-                        return tools
-                cause = "its list of tools does not end"
-        except TimeoutError:
-            cause = f"no answer within {START_TIMEOUT_S:g} seconds"
-        except Exception as error:
-            cause = _cause(error)
-            if isinstance(error, FileNotFoundError) and " " in self.server.command:
-                cause += '. The command is the program alone, and its arguments go in "args"'
-        raise ConfigError(f"The MCP server {self.server.name!r} cannot be used: {cause}.")
-
-    async def call(self, tool: str, arguments: dict[str, Any]) -> Any:
-        from mcp.types import CONNECTION_CLOSED
-
-        async with asyncio.timeout(START_TIMEOUT_S):
-            client, connection = await self._connect(), self._client
-        try:
-            async with asyncio.timeout(self.server.timeout_s):
-                return await client.call_tool(tool, arguments)
-        except Exception as error:
-            # An HTTP server that was restarted refuses the old session in a way of its own choosing.
-            refused = self.server.transport != "stdio" and "session" in str(error).lower()
-            if connection is self._client and (getattr(error, "code", None) == CONNECTION_CLOSED or refused):
-                self.disconnect()
-            raise
-
-    def disconnect(self) -> None:
-        if self._scope:
-            self._scope.cancel()
-        self._client = self._scope = None
-
-    async def _connect(self) -> Any:
-        import anyio
-
-        if self._client is None:
-            self._client, self._scope = asyncio.get_running_loop().create_future(), anyio.CancelScope()
-            self.owners.add(owner := asyncio.create_task(self._own(self._client, self._scope)))
-            owner.add_done_callback(self.owners.discard)
-        if isinstance(client := await asyncio.shield(self._client), Exception):
-            raise client
-        return client
-
-    async def _own(self, ready: asyncio.Future[Any], scope: Any) -> None:
-        from mcp import Client
-
-        failure: Exception = ConnectionError("the connection was closed")
-        try:
-            with scope:
-                async with AsyncExitStack() as stack:
-                    ready.set_result(await stack.enter_async_context(Client(await self._transport(stack))))
-                    await asyncio.Event().wait()
-        except Exception as error:
-            failure = error
-        finally:
-            if not ready.done():
-                ready.set_result(failure)
-            if self._client is ready:
-                self._client = self._scope = None
-
-    async def _transport(self, stack: AsyncExitStack) -> Any:
-        import httpx2
-        from mcp.client.sse import sse_client
-        from mcp.client.stdio import StdioServerParameters, stdio_client
-        from mcp.client.streamable_http import streamable_http_client
-
-        server = self.server
-        if server.transport == "stdio":
-            launch = StdioServerParameters(
-                command=server.command, args=list(server.args), env=server.env, cwd=server.cwd
-            )
-            # A notebook's own sys.stderr has no file behind it that a child could write to.
-            return stdio_client(launch, errlog=sys.__stderr__ or sys.stderr)
-        if server.transport == "sse":
-            return sse_client(server.url, server.headers, timeout=30, sse_read_timeout=24 * 3600)
-        http = httpx2.AsyncClient(headers=server.headers, timeout=httpx2.Timeout(30, read=None))
-        return streamable_http_client(server.url, http_client=await stack.enter_async_context(http))
 
 
 def _tool_name(server: str, tool: str) -> str:
@@ -240,9 +167,3 @@ def _as_text(result: Any) -> str:
         parts.append(json.dumps(result.structured_content, ensure_ascii=False))
     text = "\n".join(parts)
     return f"Error: {text}" if result.is_error and not text.startswith("Error") else text
-
-
-def _cause(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return str(error).rstrip(".") or type(error).__name__

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from qwlab.server.errors import ApiError
-from qwlab.server.mcp import MAX_ROUNDS, McpTools, tool_message
+from qwlab.server.mcp import McpTools, Rounds
 from qwlab.server.protocol import Query
 from qwlab.server.updates import Update, Updates, Usage
 from qwlab.text.messages import plain_tools
@@ -30,23 +30,19 @@ def offer_tools(query: Query, mcp: McpTools) -> tuple[Query, set[str]]:
 
 async def run_rounds(query: Query, updates: Updates, ask: Ask, mcp: McpTools, ours: set[str]) -> Updates:
     """Text passes through. A turn that calls only our tools is answered here; one that calls the client's ends it."""
-    messages, options, used = list(query.prompts[0]), dict(query.options), Usage(0, 0, 0)
-    spoken = {"text": False, "reasoning": False}
-    for number in range(1, MAX_ROUNDS + 2):
-        said: dict[str, list[str]] = {"text": [], "reasoning": []}
+    rounds, options, used = Rounds(), dict(query.options), Usage(0, 0, 0)
+    text, reasoning = _Turns(), _Turns()
+    while True:
         calls: list[dict[str, Any]] = []
         async with aclosing(updates):
             async for batch in updates:
                 for update in batch:
-                    for part, pieces in said.items():
-                        if piece := getattr(update, part):
-                            setattr(update, part, "\n\n" * (spoken[part] and not pieces) + piece)
-                            pieces.append(piece)
-                            spoken[part] = True
+                    update.text, update.reasoning = text.add(update.text), reasoning.add(update.reasoning)
                     calls += update.tool_calls
                     update.tool_calls = [call for call in update.tool_calls if call["function"]["name"] not in ours]
                 last = batch[-1]
-                reason, usage, last.finish_reason, last.usage = last.finish_reason, last.usage, None, None
+                reason, usage = last.finish_reason, last.usage
+                last.finish_reason = last.usage = None  # the client is told once, after the last round
                 yield batch
         assert usage
         used = Usage(*(before + now for before, now in zip(used, usage, strict=True)))
@@ -54,17 +50,36 @@ async def run_rounds(query: Query, updates: Updates, ask: Ask, mcp: McpTools, ou
             options["max_new_tokens"] -= usage.completion
         if reason != "tool_calls" or any(call["function"]["name"] not in ours for call in calls):
             break
-        if number > MAX_ROUNDS or options.get("max_new_tokens") == 0:
+        if rounds.spent or options.get("max_new_tokens") == 0:
             reason = "length"
             break
 
         calls = calls if query.parallel_calls else calls[:1]
-        content, reasoning = "".join(said["text"]), "".join(said["reasoning"])
-        messages.append({"role": "assistant", "content": content, "reasoning_content": reasoning, "tool_calls": calls})
+        rounds.add_turn(text.end_turn(), reasoning.end_turn(), calls)
         for call in calls:  # one after another, since a later call may count on an earlier one's effect
             result = await asyncio.wrap_future(mcp.submit(**call["function"]))
-            messages.append(tool_message(call, result))
+            rounds.add_result(call, result)
             yield [Update(0, mcp_calls=[{"id": call["id"], **call["function"], "result": result}])]
-        options.pop("tool_choice", None)
-        updates = await ask(messages, options | ({"tool_choice": "none"} if number == MAX_ROUNDS else {}))
+        updates = await ask([*query.prompts[0], *rounds.messages], rounds.options(options))
     yield [Update(0, finish_reason=reason, usage=used)]
+
+
+class _Turns:
+    """The text, or the reasoning, of several turns. The client gets them as one, with a blank line between."""
+
+    def __init__(self) -> None:
+        self._pieces: list[str] = []  # of this turn
+        self._spoken = False
+
+    def add(self, piece: str) -> str:
+        """What the client is sent for it."""
+        if not piece:
+            return ""
+        gap = "\n\n" if self._spoken and not self._pieces else ""
+        self._pieces.append(piece)
+        self._spoken = True
+        return gap + piece
+
+    def end_turn(self) -> str:
+        whole, self._pieces = "".join(self._pieces), []
+        return whole
