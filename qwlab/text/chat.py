@@ -9,6 +9,7 @@ from typing import Any
 
 from qwlab.errors import RequestError
 from qwlab.text.messages import Message, plain_messages, plain_tools
+from qwlab.text.parse import END_THINK, THINK
 from qwlab.text.tokenizer import Tokenizer
 from qwlab.text.tool_formats import call_format
 
@@ -59,10 +60,10 @@ def render_chat(
         return str(texts[0])
 
     text = render(chat, generation_prompt=True)
-    thinking_open = text.rstrip().endswith("<think>")
+    thinking_open = text.rstrip().endswith(THINK)
     if thinking_open and thinking is False:
         # QwQ's template has no switch. An empty block is how the later templates turn thinking off.
-        text, thinking_open = text.rstrip() + "\n\n</think>\n\n", False
+        text, thinking_open = text.rstrip() + f"\n\n{END_THINK}\n\n", False
 
     heads = [render(chat)]
     system = chat[:1] if chat[0]["role"] == "system" else []
@@ -72,7 +73,7 @@ def render_chat(
     # The template writes any BOS itself.
     encoding = tokenizer.encoding(text, add_special_tokens=False)
     marks = {_tokens_within(encoding, _shared_length(text, head)) for head in heads}
-    may_think = "<think>" in template and thinking is not False and not text.rstrip().endswith("think>")
+    may_think = THINK in template and thinking is not False and not text.rstrip().endswith("think>")
     return ChatPrompt(encoding.ids, tuple(sorted(marks - {0})), thinking_open, may_think, call_format(template))
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from qwlab.errors import RequestError
 from qwlab.text.messages import plain_tools
-from qwlab.text.tool_formats import CLOSE, OPEN, declared_types, listed_values, schemas_of
+from qwlab.text.tool_formats import CLOSE, OPEN
+from qwlab.text.tool_values import declared_types, listed_values, schemas_of
 
 Function = Mapping[str, Any]
 
