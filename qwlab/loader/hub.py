@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+from collections.abc import Iterable
 from pathlib import Path
 
 from qwlab.errors import CheckpointError, DownloadError
@@ -111,8 +112,7 @@ def _download_gguf(repository: str, name: str, weights: bool) -> Path:
     model, parts = f"{repository}:{name}", part_names(name)
     if any(step in ("", ".", "..") for step in name.split("/")):
         raise CheckpointError(f"{name} is not the path of a file inside {repository}.")
-    found = [hub.try_to_load_from_cache(repository, part) for part in parts]
-    cached = Path(str(found[0])) if all(isinstance(path, str) for path in found) else None
+    cached = _first_if_cached(repository, parts)
     try:
         listing = hub.HfApi().model_info(repository, timeout=ANSWER_TIMEOUT_S)
     except Exception as error:
@@ -148,23 +148,27 @@ def download_files(repository: str, wanted: tuple[str, ...]) -> tuple[Path, list
         complete = set(wanted) <= set(names)
         return Path(hub.snapshot_download(repository, allow_patterns=list(wanted)) if complete else ""), names
     except Exception as error:
-        found = [hub.try_to_load_from_cache(repository, name) for name in wanted]
-        if all(isinstance(path, str) for path in found):
-            return Path(str(found[0])).parent, list(wanted)
+        if cached := _first_if_cached(repository, wanted):
+            return cached.parent, list(wanted)
         raise _download_error(repository, error) from error
 
 
 def _cached(model: str, weights: bool) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
-
-    config = try_to_load_from_cache(model, "config.json")
-    if not isinstance(config, str):
+    if not (config := _first_if_cached(model, ["config.json"])):
         return None
     try:
-        _check(Path(config).parent, weights)
+        _check(config.parent, weights)
     except CheckpointError:
         return None
-    return Path(config).parent
+    return config.parent
+
+
+def _first_if_cached(repository: str, names: Iterable[str]) -> Path | None:
+    """Where the first of these files is, if the hub's cache has them all."""
+    from huggingface_hub import try_to_load_from_cache
+
+    found = [try_to_load_from_cache(repository, name) for name in names]
+    return Path(str(found[0])) if all(isinstance(path, str) for path in found) else None
 
 
 def _download_error(model: str, error: Exception) -> DownloadError:

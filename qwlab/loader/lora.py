@@ -2,11 +2,10 @@
 
 import hashlib
 import logging
-import math
 import os
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import safetensors.torch
 import torch
@@ -19,34 +18,12 @@ from qwlab.loader.files import PICKLES, no_weights_error, read_json
 from qwlab.loader.hub import download_files, is_hub_id
 from qwlab.loader.inventory import FLOATS, PREFIXES
 from qwlab.loader.layout import Shape, model_layout
+from qwlab.loader.peft import MERGE, rank_of, refuse_settings, scale_of, targeted
 from qwlab.spec import ModelSpec
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _KEY = re.compile(r"base_model\.model\.((?:model\.|language_model\.)*)(layers\.\d+\..+)\.lora_([AB])\.weight")
 _VISION = re.compile(r"base_model\.model\.(model\.)?visual\.")
-_HONOURED = {
-    "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "target_modules", "exclude_modules",
-    "layers_to_transform", "layers_pattern",
-}  # fmt: skip
-# These describe the training, or act only through a setting or a module that is refused.
-_WITHOUT_EFFECT = {
-    "auto_mapping", "base_model_name_or_path", "revision", "peft_version", "inference_mode", "runtime_config",
-    "lora_dropout", "fan_in_fan_out", "megatron_core", "qalora_group_size", "ensure_weight_tying", "loftq_config",
-    "eva_config", "corda_config", "astra_config", "lora_ga_config",
-}  # fmt: skip
-_CHOICES: dict[str, tuple[tuple[Any, ...], str]] = {
-    "peft_type": (("LORA",), "qwlab runs only LORA"),
-    "task_type": (("CAUSAL_LM",), "qwlab runs only CAUSAL_LM"),
-    "bias": (("none",), "qwlab does not run trained biases"),
-    "init_lora_weights": ((True, "gaussian", "eva", "orthogonal"), "that changes the base weights or the formula"),
-}
-_REASONS = {
-    "use_dora": "qwlab does not run DoRA",
-    "modules_to_save": "qwlab does not replace whole modules",
-    "lora_bias": "qwlab does not run trained biases",
-    "target_parameters": "qwlab does not adapt routed experts or the router",
-    "trainable_token_indices": "qwlab does not adapt embeddings",
-}
 _OUT_OF_REACH = {
     r"\.experts\.": "routed experts",
     r"\.mlp\.gate\.": "the router",
@@ -54,7 +31,6 @@ _OUT_OF_REACH = {
     r"\.embed_tokens\.": "embeddings",
     r"\.bias$": "biases",
 }
-_MERGE = "Merge it into the model with peft's merge_and_unload(), and load that"
 
 
 class Pair(NamedTuple):
@@ -76,7 +52,7 @@ def adaptable(spec: ModelSpec) -> dict[str, Shape]:
 def read_adapter(path: str | os.PathLike[str], spec: ModelSpec, dtype: torch.dtype) -> Pairs:
     folder = _locate(os.fspath(path))
     config = Fields(read_json(folder / CONFIG), str(folder / CONFIG))
-    _refuse_settings(config)
+    refuse_settings(config)
     with Checkpoint([folder / WEIGHTS]) as checkpoint:
         try:
             scales = _match(folder, config, checkpoint.entries, adaptable(spec))
@@ -128,15 +104,6 @@ def _locate(path: str) -> Path:
     return folder
 
 
-def _refuse_settings(config: Fields) -> None:
-    """A setting that is off is harmless, even one from a later peft."""
-    config.get("peft_type", str)
-    for key, value in config.values.items():
-        if value and key not in _HONOURED | _WITHOUT_EFFECT:
-            allowed, reason = _CHOICES.get(key, ((), _REASONS.get(key, "qwlab does not run that")))
-            config.require(value in allowed, key, f"{reason}. {_MERGE}")
-
-
 def _match(
     folder: Path, config: Fields, entries: dict[str, Entry], shapes: dict[str, Shape]
 ) -> dict[str, tuple[str, float]]:
@@ -150,12 +117,12 @@ def _match(
     for key in sorted(entries.keys() - vision):
         for pattern, what in _OUT_OF_REACH.items():
             if re.search(pattern, key):
-                raise CheckpointError(f"{folder} holds {key}, but qwlab does not adapt {what}. {_MERGE}.")
+                raise CheckpointError(f"{folder} holds {key}, but qwlab does not adapt {what}. {MERGE}.")
         if not (match := _KEY.fullmatch(key)) or match[2] not in shapes:
             raise CheckpointError(f"{folder} holds {key}, which matches nothing in this model. {_other_model(config)}")
         prefix, module, kind = match.groups()
         stem, (outputs, inputs) = f"base_model.model.{prefix}{module}", shapes[module]
-        rank = _for_module(config, "rank_pattern", prefix + module) or config.size("r", 8)
+        rank = rank_of(config, prefix + module)
         shape, entry = (rank, inputs) if kind == "A" else (outputs, rank), entries[key]
         if entry.shape != shape:
             raise CheckpointError(
@@ -166,16 +133,14 @@ def _match(
             raise CheckpointError(f"{folder}: {key} is stored as {entry.dtype}, not as {' or '.join(FLOATS)}.")
         if (other := f"{stem}.lora_{'B' if kind == 'A' else 'A'}.weight") not in entries:
             raise CheckpointError(f"{folder} lacks the tensor {other}.")
-        alpha = _for_module(config, "alpha_pattern", prefix + module) or config.number("lora_alpha", 8.0)
-        scale = alpha / (math.sqrt(rank) if config.get("use_rslora", bool, False) else rank)
-        if found.setdefault(module, (stem, scale))[0] != stem:
+        if found.setdefault(module, (stem, scale_of(config, prefix + module)))[0] != stem:
             raise CheckpointError(f"{folder} holds {module} twice, under different prefixes.")
     if not found:
         raise CheckpointError(f"{folder / WEIGHTS} holds no LoRA weights for a text model.")
     for module in shapes if config.values.get("target_modules") != "all-linear" else ():
-        if module in found and not any(_targeted(config, start + module) for start in (prefix, *PREFIXES)):
+        if module in found and not any(targeted(config, start + module) for start in (prefix, *PREFIXES)):
             raise CheckpointError(f"{folder} holds weights for {module}, which {CONFIG} does not target.")
-        if module not in found and _targeted(config, prefix + module):
+        if module not in found and targeted(config, prefix + module):
             raise CheckpointError(f"{folder} targets {module}, but has no weights for it. {_other_model(config)}")
     return found
 
@@ -183,27 +148,3 @@ def _match(
 def _other_model(config: Fields) -> str:
     base = config.values.get("base_model_name_or_path")
     return "Is it for another model?" + (f" It was trained on {base!r:.200}." if base else "")
-
-
-def _for_module(config: Fields, key: str, module: str) -> float | None:
-    """The value of the first pattern that matches the end of the name."""
-    patterns = config.section(key)
-    pattern = next((each for each in patterns.values if re.fullmatch(rf"(.*\.)?({each})", module)), None)
-    return None if pattern is None else patterns.size(pattern) if key == "rank_pattern" else patterns.number(pattern)
-
-
-def _targeted(config: Fields, module: str) -> bool:
-    """As peft decides it. Without `target_modules` it goes by a table, in which our families have q and v."""
-
-    def named(key: str, default: list[str]) -> bool:
-        if isinstance(pattern := config.values.get(key), str):
-            return bool(re.fullmatch(pattern, module))
-        return any(f".{module}".endswith(f".{name}") for name in config.get(key, list, default))
-
-    if named("exclude_modules", []) or not named("target_modules", ["q_proj", "v_proj"]):
-        return False
-    targets, layers = config.values.get("target_modules") or [], config.values.get("layers_to_transform")
-    if layers in (None, []) or isinstance(targets, str) or module in targets:
-        return True
-    index = int(module.partition("layers.")[2].partition(".")[0])
-    return index == layers if isinstance(layers, int) else index in config.get("layers_to_transform", list)
