@@ -151,19 +151,17 @@ def _divide(
 ) -> MemoryPlan:
     page_size, token_bytes, slot_bytes = config.block_size, spec.token_bytes(itemsize), spec.slot_bytes(itemsize)
     wanted = config.max_sequence_length or spec.max_positions
-    position_bytes = spec.attention.rope.dims * 4
-    seat_bytes = spec.vocab_size * 73 // 8 + 4 * (wanted // page_size + 128)  # logits, penalties, mask, page table
-    # Its steering vectors and masks, which are allocated on first use.
-    seat_bytes += len(spec.blocks) * (spec.hidden_size + (spec.experts.count if spec.experts else 0)) * itemsize
-    if ranks > 1:
-        seat_bytes += spec.vocab_size * 4  # the logits again, as they are gathered
+    position_bytes, seat_bytes = spec.attention.rope.dims * 4, _seat_bytes(spec, wanted // page_size, itemsize, ranks)
     ceiling = (config.num_gpu_blocks or 2**40) * page_size
 
+    # First the seats and snapshots that were asked for.
     seats, snapshots = config.max_num_seqs or 1, config.max_snapshots or 0
     if not (config.prefix_cache and slot_bytes):
         snapshots = 0
     room = (2**60 if budget is None else budget) - sum(fixed.values())
     room -= seats * (seat_bytes + slot_bytes) + snapshots * slot_bytes
+
+    # Then one sequence of the longest length.
     affordable = max(room // (token_bytes + position_bytes) // page_size * page_size, 0)
     longest = min(affordable, ceiling, spec.max_positions)
     length = wanted
@@ -171,21 +169,17 @@ def _divide(
         length = min(longest, max(affordable * 7 // 8, page_size) if on_gpu else CPU_POOL_BYTES // max(token_bytes, 1))
     pages = -(-length // page_size)
     room -= pages * page_size * token_bytes + length * position_bytes
+
+    # Some is left for adapters. With no limit set, most of a large card is left alone.
     if budget is not None and config.max_adapters:
         room -= min(max(room, 0) // 8, config.max_adapters * ADAPTER_BYTES + ADAPTER_GRAPH_BYTES)
-
     if not (on_gpu and config.max_gpu_memory_gb):
         asked = (config.max_num_seqs or 0) * min(length, TYPICAL_TOKENS) * token_bytes
         room = min(room, max(2 * GIB, fixed["weights"] // 3 if on_gpu else 0) + asked)
-    half = max(room // 2, 0)
-    automatic = config.prefix_cache and slot_bytes and config.max_snapshots is None
-    spare = min(half // slot_bytes, 4) if automatic else 0
-    more = 0
-    if not config.max_num_seqs:
-        each = seat_bytes + slot_bytes * (4 if automatic else 3) // 3
-        more = min((half - spare * slot_bytes) // each, (256 if on_gpu else 16) - 1, tokens - 1)
-    if automatic:
-        spare = min((half - more * (seat_bytes + slot_bytes)) // slot_bytes, max((seats + more) // 3, 8))
+
+    # Up to half of the rest goes to seats and snapshots, and what remains to pages that the seats could use.
+    most_seats = min(256 if on_gpu else 16, tokens)
+    more, spare = _more_seats_and_snapshots(config, max(room // 2, 0), seat_bytes, slot_bytes, most_seats)
     room -= more * (seat_bytes + slot_bytes) + spare * slot_bytes
     seats, snapshots = seats + more, snapshots + spare
     pages = min(pages + max(room, 0) // max(page_size * token_bytes, 1), max(seats, 4) * pages, ceiling // page_size)
@@ -198,6 +192,32 @@ def _divide(
     }
     plan = MemoryPlan(budget, parts, page_size, pages, seats, slots, tokens, length, longest, ranks=ranks)
     return replace(plan, problem=_problem(plan, spec, config, ceiling))
+
+
+def _seat_bytes(spec: ModelSpec, pages: int, itemsize: int, ranks: int) -> int:
+    """One seat's lines in the worker's tables."""
+    size = spec.vocab_size * 73 // 8 + 4 * (pages + 128)  # logits, penalties, mask, page table
+    # Its steering vectors and masks, which are allocated on first use.
+    size += len(spec.blocks) * (spec.hidden_size + (spec.experts.count if spec.experts else 0)) * itemsize
+    if ranks > 1:
+        size += spec.vocab_size * 4  # the logits again, as they are gathered
+    return size
+
+
+def _more_seats_and_snapshots(
+    config: Config, room: int, seat_bytes: int, slot_bytes: int, most_seats: int
+) -> tuple[int, int]:
+    """Of each that no setting fixes: up to four snapshots first, then a snapshot to every three seats, or eight."""
+    automatic = config.prefix_cache and slot_bytes and config.max_snapshots is None
+    spare = min(room // slot_bytes, 4) if automatic else 0
+    more = 0
+    if not config.max_num_seqs:
+        each = seat_bytes + slot_bytes * (4 if automatic else 3) // 3
+        more = min((room - spare * slot_bytes) // each, most_seats - 1)
+    if automatic:
+        seats = (config.max_num_seqs or 1) + more
+        spare = min((room - more * (seat_bytes + slot_bytes)) // slot_bytes, max(seats // 3, 8))
+    return more, spare
 
 
 def _problem(plan: MemoryPlan, spec: ModelSpec, config: Config, ceiling: int) -> str | None:
