@@ -142,11 +142,15 @@ def run_check(
     return Check(notes, (*centring, sense, *fast, *worst), layers, tuple(problems))
 
 
+def bundled_text() -> str:
+    return files(__package__).joinpath("check_text.txt").read_text("utf-8")
+
+
 def _choose_text(engine: InferenceEngine, most: int | None) -> tuple[list[int], bool, tuple[str, ...]]:
     """The ids, whether their perplexity means anything, and notes for the reader."""
     status, vocabulary = engine.status(), engine.model.spec.vocab_size
     if engine.tokenizer.available:
-        ids = engine.tokenizer.encode(files(__package__).joinpath("check_text.txt").read_text("utf-8").strip())
+        ids = engine.tokenizer.encode(bundled_text().strip())
     else:
         ids = random.Random(0).choices(range(vocabulary), k=RANDOM_TOKENS)
     room = status.max_sequence_length * 3 // 4 - 1

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 
 import pandas
 
@@ -33,12 +34,13 @@ def tokens_frame(engine: InferenceEngine, reply: Completion) -> pandas.DataFrame
     """A row for each token of a reply, with its probability and the likeliest tokens in its place."""
     if reply.logprobs is None or reply.top_logprobs is None:
         raise RequestError("This reply has no log-probabilities. Ask for it with logprobs=5, for example.")
-
-    def text(token: int) -> str:
-        return engine.tokenizer.decode([token]) if engine.tokenizer.available else str(token)
-
+    text = partial(token_text, engine)
     rows = [
         (token, text(token), logprob, math.exp(logprob), [(text(id_), math.exp(value)) for id_, value in top.items()])
         for token, logprob, top in zip(reply.tokens, reply.logprobs, reply.top_logprobs, strict=True)
     ]
     return pandas.DataFrame(rows, columns=["token", "text", "logprob", "probability", "likeliest"])
+
+
+def token_text(engine: InferenceEngine, token: int) -> str:
+    return engine.tokenizer.decode([token]) if engine.tokenizer.available else str(token)

@@ -14,6 +14,7 @@ from qwlab.errors import RequestError
 from qwlab.lab.describe import count
 from qwlab.lab.presets import preset_metadata
 from qwlab.lab.stored import Conditions, Stored, Table
+from qwlab.lab.studies import first_changed
 from qwlab.memory import MemoryPlan
 from qwlab.worker.device import choose_devices
 
@@ -91,7 +92,8 @@ def compare_answers(answers: Answers, engine: InferenceEngine) -> Agreement:
     for given in answers.replies:
         prompt, tokens = engine._ready().prompt_ids(given["prompt"]), given["tokens"]
         own = engine.complete(prompt, max_new_tokens=len(tokens), temperature=0, ignore_eos=True).tokens
-        changed = next((index for index, token in enumerate(tokens) if own[index : index + 1] != [token]), None)
         differences = abs(engine.score(prompt + tokens)[-len(tokens) :] - given["logprobs"]).tolist()
-        rows.append({"prompt": given["prompt"], "first_changed": changed, "differences": differences})
+        rows.append(
+            {"prompt": given["prompt"], "first_changed": first_changed(tokens, own), "differences": differences}
+        )
     return Agreement(answers.conditions, len(engine.memory().devices), Conditions.of(engine).machine, rows)

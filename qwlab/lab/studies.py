@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from importlib.resources import files
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from qwlab.engine.engine import InferenceEngine
 from qwlab.engine.options import real, whole
 from qwlab.engine.replies import Completion
 from qwlab.errors import RequestError
+from qwlab.lab.check import bundled_text
 from qwlab.lab.stored import Conditions, Stored, Table
 
 __all__ = ["BatchStudy", "Recall", "compare_batches", "find_fact", "sample_text"]
@@ -25,7 +25,7 @@ def sample_text(engine: InferenceEngine, tokens: int) -> str:
 
 
 def _filler(engine: InferenceEngine, tokens: int) -> list[int]:
-    text = files("qwlab.lab").joinpath("check_text.txt").read_text("utf-8") + "\n"
+    text = bundled_text() + "\n"
     return list(itertools.islice(itertools.cycle(engine.tokenizer.encode(text, add_special_tokens=False)), tokens))
 
 
@@ -108,9 +108,13 @@ def compare_batches(
         results[f"{cached.cached_tokens} tokens cached"] = cached, dict.fromkeys(speed)
     runs, drift = [], []
     for name, (reply, speed) in results.items():
-        pairs = enumerate(zip(alone.tokens, reply.tokens, strict=True))
-        changed = next((index for index, (ours, theirs) in pairs if ours != theirs), None)
+        changed = first_changed(alone.tokens, reply.tokens)
         runs.append({"run": name, **speed, "first_changed": changed})
         differences = np.abs(np.subtract(reply.logprobs or [], alone.logprobs or []))[:changed].tolist()
         drift += [{"run": name, "token": index, "difference": value} for index, value in enumerate(differences)]
     return BatchStudy(Conditions.of(engine), runs, drift)
+
+
+def first_changed(tokens: list[int], others: list[int]) -> int | None:
+    """The index of the first of `tokens` that `others` lacks in its place."""
+    return next((index for index, token in enumerate(tokens) if others[index : index + 1] != [token]), None)

@@ -7,7 +7,7 @@ from qwlab.engine.engine import InferenceEngine
 from qwlab.engine.replies import Completion
 from qwlab.lab.check import Check
 from qwlab.lab.frames import tokens_frame
-from qwlab.lab.plots.canvas import BLUE, ORANGE, frame, legend, series, whole_ticks
+from qwlab.lab.plots.canvas import BLUE, ORANGE, draw_differences, frame, legend, series, whole_ticks
 from qwlab.lab.stored import Conditions
 from qwlab.lab.studies import BatchStudy, Recall
 from qwlab.lab.thinking import ThinkingStudy
@@ -44,16 +44,11 @@ def plot_recall(recall: Recall, ax: Axes | None = None) -> Axes:
 def plot_drift(study: BatchStudy, ax: Axes | None = None) -> Axes:
     """How far each run's log-probabilities are from those of the run alone, up to its first changed token."""
     ax = frame(ax, study.conditions, "Does company change the answer?", "token of the reply", "", height=4)
-    for index, run in enumerate(study.runs[1:]):
-        differences = [row["difference"] for row in study.drift if row["run"] == run["run"]]
-        style, changed = series(index), run["first_changed"]
-        label = f"{run['run']}: {'same tokens' if changed is None else f'differs from {changed}'}"
-        ax.plot(differences, label=label, markevery=len(differences) // 40 + 1, **style)
-        if changed is not None:
-            ax.plot(changed, differences[-1] if differences else 0, "X", color=style["color"], ms=11, clip_on=False)
-    ax.set(ylabel="difference in log-probability", ylim=(0, None))
-    ax.xaxis.set_major_locator(whole_ticks())
-    ax.yaxis.set_major_formatter("{x:g}")
+    lines = [
+        (run["run"], [row["difference"] for row in study.drift if row["run"] == run["run"]], run["first_changed"])
+        for run in study.runs[1:]
+    ]
+    draw_differences(ax, lines)
     return legend(ax, 2)
 
 

@@ -49,6 +49,19 @@ def series(index: int) -> dict[str, Any]:
     return {"color": colour, "marker": marker, "fillstyle": "none", "linewidth": 1, "clip_on": False}
 
 
+def draw_differences(ax: Axes, lines: list[tuple[str, list[float], int | None]]) -> None:
+    """Each line is a name, differences in log-probability by token, and the first token that changed: a cross."""
+    for index, (name, differences, changed) in enumerate(lines):
+        style, label = series(index), f"{name}: {'same tokens' if changed is None else f'differs from {changed}'}"
+        ax.plot(differences, label=label, markevery=len(differences) // 40 + 1, **style)
+        if changed is not None:
+            height = differences[min(changed, len(differences) - 1)] if differences else 0  # a line may end before it
+            ax.plot(changed, height, "X", color=style["color"], ms=11, clip_on=False)
+    ax.set(ylabel="difference in log-probability", ylim=(0, None))
+    ax.xaxis.set_major_locator(whole_ticks())
+    ax.yaxis.set_major_formatter("{x:g}")
+
+
 def legend(ax: Axes, columns: int = 4) -> Axes:
     """Under the x label, where it covers nothing."""
     ax.legend(loc="upper center", bbox_to_anchor=(0.5, 0), borderaxespad=3.6, ncols=columns, frameon=False)

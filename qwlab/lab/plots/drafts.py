@@ -4,10 +4,11 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from qwlab.engine.engine import InferenceEngine
-from qwlab.errors import ConfigError, EngineError
+from qwlab.errors import ConfigError
 from qwlab.lab.bench import Benchmark
 from qwlab.lab.drafting import DraftStudy
 from qwlab.lab.plots.canvas import AMBER, BLUE, GREY, frame, legend, number, series, whole_ticks
+from qwlab.lab.plots.speed import caption, decoding_steps
 from qwlab.lab.watermarks import Recording
 from qwlab.step import ROUND
 
@@ -30,19 +31,13 @@ def plot_acceptance(study: DraftStudy, ax: Axes | None = None) -> Axes:
 def plot_rounds(source: InferenceEngine | Recording, ax: Axes | None = None) -> Axes:
     """The tokens that each decoding step of the trace made for a sequence, with and without drafts."""
     recording = Recording.of(source)
-    steps = recording.some_steps().query("prompt_tokens == 0 and new_tokens > 0").reset_index()
-    if steps.empty:
-        raise EngineError("The trace has no decoding step. Generate two tokens or more first.")
+    steps = decoding_steps(recording)
     title = f"{steps.new_tokens.sum():,} tokens from {len(steps):,} steps"
     ax = frame(ax, recording.conditions, title, "decoding step", "tokens for each sequence")
-    for name, colour, chosen in (
-        ("rounds", BLUE, steps[steps.drafts > 0]),
-        ("plain steps", AMBER, steps[steps.drafts == 0]),
-    ):
-        if len(chosen):
-            ax.bar(
-                chosen.index + 1, chosen.new_tokens / chosen.rows, 0.8, color=colour, label=f"{name} ({len(chosen):,})"
-            )
+    for name, colour, which in (("rounds", BLUE, steps.drafts > 0), ("plain steps", AMBER, steps.drafts == 0)):
+        if len(chosen := steps[which]):
+            label = f"{name} ({len(chosen):,})"
+            ax.bar(chosen.index + 1, chosen.new_tokens / chosen.rows, 0.8, color=colour, label=label)
     ax.set(xlim=(0, len(steps) + 1), ylim=(0, ROUND + 0.1), yticks=range(ROUND + 1))
     ax.xaxis.set_major_locator(whole_ticks())
     return legend(ax)
@@ -50,15 +45,12 @@ def plot_rounds(source: InferenceEngine | Recording, ax: Axes | None = None) -> 
 
 def plot_payoff(benchmark: Benchmark, case: str = "1x1024+256", ax: Axes | None = None) -> Axes:
     """The speed that a round's measured time would give, for any number of tokens that it is assumed to yield."""
-    rows, setup = {row["case"]: row for row in benchmark.rows}, benchmark.setup
+    rows = {row["case"]: row for row in benchmark.rows}
     rounds, plain = (rows.get(f"{case}, {how} drafting") for how in ("always", "never"))
     if not (rounds and plain):
         raise ConfigError(f"The benchmark needs the rows '{case}, always drafting' and '{case}, never drafting'.")
-    source = (
-        f"{setup['model']} ({setup['weights']} weights), {setup['dtype']}, {setup['kernels']} ops\n{setup['device']}"
-    )
     title = "What a round would buy, at an assumed acceptance"
-    ax = frame(ax, source, title, "tokens a round", "tokens per second", height=4.2)
+    ax = frame(ax, caption(benchmark), title, "tokens a round", "tokens per second", height=4.2)
     round_ms, level, tokens = rounds["round_ms"], plain["decode_tokens_per_s"], np.array([1, ROUND])
     ax.plot(
         tokens, tokens * 1000 / round_ms, "--", color=BLUE, label=f"assumed: rounds that still take {round_ms:.2f} ms"

@@ -10,6 +10,7 @@ from matplotlib.colors import CenteredNorm, LogNorm, PowerNorm
 
 from qwlab.engine.engine import InferenceEngine
 from qwlab.errors import RequestError
+from qwlab.lab.frames import token_text
 from qwlab.lab.inside import Directions, ExpertStudy, Sweep, expert_use
 from qwlab.lab.plots.canvas import BLUE, GREY, LAYERS, ORANGE, frame, legend, number, series, whole_ticks
 from qwlab.lab.stored import Conditions
@@ -52,18 +53,15 @@ def plot_reading(engine: InferenceEngine, reading: Reading, ax: Axes | None = No
         title, label, table = "What the delta net keeps of its state", "decay, mean of heads", values.mean(-1)
         style = {}
     else:
-        title, label, table = (
-            f"Size of the {'hidden' if reading.kind == 'hidden' else 'recurrent'} state",
-            "norm",
-            np.linalg.norm(values, axis=-1),
-        )
+        title = f"Size of the {'hidden' if reading.kind == 'hidden' else 'recurrent'} state"
+        label, table = "norm", np.linalg.norm(values, axis=-1)
         style = {"norm": LogNorm()} if table.max() > 100 * table.min() > 0 else {"vmin": 0}
     ax = _map(frame(ax, source, title, "position", "layer"), table.T, reading.positions, layers, label, **style)
     if len(table) > LABELLED_POSITIONS:
         return ax
 
     def text(token: int) -> str:
-        word = engine.tokenizer.decode([token]) if engine.tokenizer.available else str(token)
+        word = token_text(engine, token)
         return ascii(word.strip(" ") or word.replace(" ", "_"))[1:-1][: 80 // len(table)]  # the font lacks most scripts
 
     ax.set_xticks(range(len(table)), list(map(text, reading.tokens)), parse_math=False, fontsize="small")

@@ -1,11 +1,10 @@
 """Figures of several ranks: what each holds, and how far they agree with another engine."""
 
-import numpy as np
 from matplotlib.axes import Axes
 
 from qwlab.engine.engine import InferenceEngine
 from qwlab.lab.describe import count
-from qwlab.lab.plots.canvas import frame, legend, memory_parts, series, size, unit, whole_ticks
+from qwlab.lab.plots.canvas import draw_differences, frame, legend, memory_parts, size, unit
 from qwlab.lab.ranks import Agreement
 from qwlab.lab.stored import Conditions
 
@@ -33,13 +32,6 @@ def plot_agreement(agreement: Agreement, ax: Axes | None = None) -> Axes:
     """How far the two engines' log-probabilities are apart. A cross marks the first token on which they differ."""
     title = f"Agreement with {count(agreement.other_ranks, 'rank')}"
     ax = frame(ax, agreement.conditions, title, "token of the reply", "", height=4)
-    for index, reply in enumerate(agreement.replies):
-        style, changed, differences = series(index), reply["first_changed"], np.array(reply["differences"])
-        label = f"prompt {index + 1}: {'same tokens' if changed is None else f'differs from {changed}'}"
-        ax.plot(differences, label=label, markevery=len(differences) // 40 + 1, **style)
-        if changed is not None:
-            ax.plot(changed, differences[changed], "X", color=style["color"], ms=11, clip_on=False)
-    ax.set(ylabel="difference in log-probability", ylim=(0, None))
-    ax.xaxis.set_major_locator(whole_ticks())
-    ax.yaxis.set_major_formatter("{x:g}")
+    replies = enumerate(agreement.replies, 1)
+    draw_differences(ax, [(f"prompt {n}", reply["differences"], reply["first_changed"]) for n, reply in replies])
     return legend(ax, 3)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+import pandas
 from matplotlib.axes import Axes
 from matplotlib.ticker import FixedLocator, NullFormatter
 
@@ -41,10 +42,7 @@ def plot_latency(source: InferenceEngine | Recording, ax: Axes | None = None) ->
 def plot_batching(source: InferenceEngine | Recording, ax: Axes | None = None) -> Axes:
     """Decoding speed by the number of sequences in a step, from the median time of the trace's steps of that size."""
     recording = Recording.of(source)
-    steps = recording.some_steps()
-    steps = steps[(steps.prompt_tokens == 0) & (steps.new_tokens > 0)]
-    if steps.empty:
-        raise EngineError("The trace has no decoding steps. Generate two tokens or more first.")
+    steps = decoding_steps(recording)
     each = (1000 * steps.new_tokens / steps.rows / steps.step_ms).groupby(steps.rows).median()
     ax = frame(ax, recording.conditions, "Decoding speed by batch size", "sequences in the step", "tokens per second")
     ax.plot(each.index, each * each.index, "o-", color=BLUE, markersize=4, label="all together")
@@ -98,10 +96,7 @@ def plot_replies(
 
 def plot_bench(benchmark: Benchmark, ax: Axes | None = None) -> Axes:
     """Each case's decoding speed, with its time to the first token."""
-    rows, setup = benchmark.to_frame().iloc[::-1], benchmark.setup
-    source = (
-        f"{setup['model']} ({setup['weights']} weights), {setup['dtype']}, {setup['kernels']} ops\n{setup['device']}"
-    )
+    rows, source = benchmark.to_frame().iloc[::-1], caption(benchmark)
     ax = frame(ax, source, "Decoding speed", "tokens per second, all together", "", height=1.8 + 0.3 * len(rows))
     ax.grid(False)
     bars = ax.barh(rows.case, rows.decode_tokens_per_s, 0.6, color=BLUE)
@@ -112,3 +107,14 @@ def plot_bench(benchmark: Benchmark, ax: Axes | None = None) -> Axes:
     ax.set_xlim(0, rows.decode_tokens_per_s.max() * 1.4)
     ax.xaxis.set_major_formatter(number)
     return ax
+
+
+def caption(benchmark: Benchmark) -> str:
+    return "{model} ({weights} weights), {dtype}, {kernels} ops\n{device}".format_map(benchmark.setup)
+
+
+def decoding_steps(recording: Recording) -> pandas.DataFrame:
+    steps = recording.some_steps().query("prompt_tokens == 0 and new_tokens > 0").reset_index()
+    if steps.empty:
+        raise EngineError("The trace has no decoding steps. Generate two tokens or more first.")
+    return steps
