@@ -3,6 +3,7 @@
 import ast
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -69,6 +70,18 @@ def test_imports_point_one_way():
     files = sorted((ROOT / "qwlab").rglob("*.py"))
     assert files
     assert [line for file in files for line in violations(file.relative_to(ROOT), file.read_text("utf-8"))] == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    paths = [file.relative_to(ROOT) for file in (ROOT / "qwlab").rglob("*.py") if file.name != "__init__.py"]
+    modules = {".".join(path.with_suffix("").parts): path for path in paths}
+    graph = {}
+    for module, path in modules.items():
+        names = [name for name, _ in imports(ast.parse((ROOT / path).read_text("utf-8")), path.parts[:-1])]
+        graph[module] = {each for name in names for each in (name, name.rpartition(".")[0]) if each in modules}
+    graph["qwlab.engine.engine"].remove("qwlab.server.server")  # for engine.serve()
+    graph["qwlab.loader.metadata"].remove("qwlab.loader.gguf.metadata")  # read_metadata may give that subclass
+    TopologicalSorter(graph).prepare()
 
 
 @pytest.mark.parametrize(
