@@ -16,7 +16,7 @@ import numpy as np
 from qwlab.engine.engine import InferenceEngine
 from qwlab.engine.options import whole
 from qwlab.errors import BudgetError, EngineError
-from qwlab.lab.layer_check import PHASES, Layers, Recording, layers_of
+from qwlab.lab.layer_check import PHASES, Layers, PlainPath, layers_of
 from qwlab.lab.synthetic import MARKER
 from qwlab.ops.quant import QuantWeight
 from qwlab.report import Report
@@ -84,7 +84,7 @@ def run_check(
 ) -> Check:
     """Check a ready engine that nothing else is using, on the bundled text or its first `tokens` tokens."""
     text, judged, notes = _choose_text(engine, tokens)
-    dtype, recording = str(engine.status().dtype), Recording(engine)
+    dtype, recording = str(engine.status().dtype), PlainPath(engine)
 
     progress("Running the fast path")
     sequence, prefill, decode = text, None, None
@@ -118,14 +118,22 @@ def run_check(
         error, name = max((layer.errors[phase], layer.name) for layer in layers.layers)
         worst.append(Figure(f"worst layer error, {phase}", error, limit, f"({name})"))
 
-    problems, offsets = [], _weight_offsets(engine)
+    offsets = _weight_offsets(engine)
+    centring = sorted(offsets, key=lambda offset: offset.value)[-1:]
+    return Check(notes, (*centring, sense, *fast, *worst), layers, _diagnose(offsets, sense, fast, layers, limit))
+
+
+def _diagnose(
+    offsets: list[Figure], sense: Figure, fast: list[Figure], layers: Layers, limit: float
+) -> tuple[str, ...]:
+    """What the figures that failed point to. `limit` is that of a layer's error."""
+    problems = []
     if shifted := [offset for offset in offsets if not offset.passed]:
         problems.append(
             f"The 4-bit weights of {len(shifted)} of {len(offsets)} layers are off centre, first in "
             f"{shifted[0].where.strip('()')} by {shifted[0].value:.2f} steps. The zero points are wrong: compare "
             "checkpoint_format (gptq or gptq_v2) and sym in config.json with how the file was written."
         )
-    centring = sorted(offsets, key=lambda offset: offset.value)[-1:]
     if not sense.passed:
         problems.append(
             f"A perplexity of {sense.value:.3g} on simple English is nonsense. Plain torch gives it too, so suspect "
@@ -139,7 +147,7 @@ def run_check(
             "The fast path's answers differ from plain torch's, yet no single layer does. Suspect the head, the "
             "sampler, the CUDA graphs, speculation (try SPECULATION=off), or rounding that grows through the layers."
         )
-    return Check(notes, (*centring, sense, *fast, *worst), layers, tuple(problems))
+    return tuple(problems)
 
 
 def bundled_text() -> str:

@@ -60,7 +60,7 @@ def layers_of(engine: InferenceEngine) -> dict[str, tuple[str, nn.Module]]:
     }
 
 
-class Recording:
+class PlainPath:
     """What the plain path's layers took and gave, on the host."""
 
     def __init__(self, engine: InferenceEngine) -> None:
