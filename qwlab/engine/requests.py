@@ -71,25 +71,26 @@ class Requests:
         )
 
     def read(self, prompt: Any, given: Mapping[str, Any], *, chat: bool) -> Request:
-        given = dict(given)
-        extras = [given.pop(name, None) for name in CHAT_OPTIONS]
-        tools, tool_choice, thinking, session_id, template_options = extras
-        options = self.options(given, new_seed())
-        reply = min(options.max_new_tokens, 1)
-        if not chat:
-            if misplaced := [name for name, value in zip(CHAT_OPTIONS, extras, strict=True) if value is not None]:
-                raise RequestError(f"{misplaced[0]} needs a list of messages rather than a plain prompt.")
-            tokens = self.prompt_ids(prompt, reply=reply)
-            return Request(tokens, self.with_rules(self._watch(options, len(tokens)), tokens))
+        options = self.options({name: value for name, value in given.items() if name not in CHAT_OPTIONS}, new_seed())
+        extras = {name: given[name] for name in CHAT_OPTIONS if given.get(name) is not None}
+        if chat:
+            return self._read_chat(prompt, options, extras)
+        if extras:
+            raise RequestError(f"{next(iter(extras))} needs a list of messages rather than a plain prompt.")
+        tokens = self.prompt_ids(prompt, reply=min(options.max_new_tokens, 1))
+        return Request(tokens, self.with_rules(self._watch(options, len(tokens)), tokens))
+
+    def _read_chat(self, messages: Any, options: Options, extras: Mapping[str, Any]) -> Request:
+        tools, tool_choice, thinking, session_id, template_options = map(extras.get, CHAT_OPTIONS)
         if not isinstance(session_id, str | int | None):
             raise RequestError(f"session_id must be a string or a number, not {type(session_id).__name__}.")
         functions, mode = choose_tools(tools, tool_choice)
         tools = tools if functions else None
         rendered = render_chat(
-            self.tokenizer, prompt, tools=tools, thinking=thinking, template_options=template_options
+            self.tokenizer, messages, tools=tools, thinking=thinking, template_options=template_options
         )
         parser = ReplyParser(thinking_open=rendered.thinking_open, tools=tools)
-        tokens = self.prompt_ids(rendered.tokens, reply=reply)
+        tokens = self.prompt_ids(rendered.tokens, reply=min(options.max_new_tokens, 1))
         grammar = reply_grammar(options.json_schema, functions, mode, rendered.call_format)
         options = self._compile(options, grammar, rendered.thinking_open, rendered.may_think)
         session_id = None if options.edit else session_id  # an edited turn neither reads nor replaces its cache
