@@ -172,7 +172,8 @@ def _divide(
 
     # Some is left for adapters. With no limit set, most of a large card is left alone.
     if budget is not None and config.max_adapters:
-        room -= min(max(room, 0) // 8, config.max_adapters * ADAPTER_BYTES + ADAPTER_GRAPH_BYTES)
+        one = min(room // 2, ADAPTER_BYTES + ADAPTER_GRAPH_BYTES)
+        room -= min(max(room // 8, one, 0), config.max_adapters * ADAPTER_BYTES + ADAPTER_GRAPH_BYTES)
     if not (on_gpu and config.max_gpu_memory_gb):
         asked = (config.max_num_seqs or 0) * min(length, TYPICAL_TOKENS) * token_bytes
         room = min(room, max(2 * GIB, fixed["weights"] // 3 if on_gpu else 0) + asked)

@@ -309,13 +309,14 @@ def test_an_adapter_that_does_not_fit_leaves_the_others(both, monkeypatch):
 
 
 def test_the_pools_leave_room_for_adapters(tmp_path):
-    def spare(slots):
-        settings = {"max_gpu_memory_gb": 48, "max_adapters": slots, "device": "cuda", "env_file": False}
+    def spare(slots, gib=48):
+        settings = {"max_gpu_memory_gb": gib, "max_adapters": slots, "device": "cuda", "env_file": False}
         plan = qwlab.plan(Config(model_path=str(tmp_path), **settings))
         return plan.budget_bytes - plan.total_bytes
 
     (tmp_path / "config.json").write_text(json.dumps(PRESETS["Qwen3.5-35B-A3B-GPTQ-Int4"]))
     assert spare(0) < 2**20 > spare(4) - (4 * ADAPTER_BYTES + ADAPTER_GRAPH_BYTES) >= 0
+    assert spare(4, gib=32) >= ADAPTER_BYTES + ADAPTER_GRAPH_BYTES  # where the longest sequence leaves little
 
 
 def test_peft_reads_a_random_adapter(start, trained, tmp_path):
