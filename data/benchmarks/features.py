@@ -67,7 +67,7 @@ def main(model, output):
     config = Config(model_path=model, speculation="mtp", prefix_cache=False, max_gpu_memory_gb=48, env_file=False)
     started = time.perf_counter()
     with InferenceEngine(config) as engine:
-        result = bench.Benchmark(bench.describe_engine(engine, REPEATS, started), [], {})
+        result = bench.Benchmark(bench.setup_of(engine, REPEATS, started), [], {})
         scheduler = engine._ready().loop.scheduler
         result.rows.append(through_generate(engine, GREEDY, "backing off"))
         for how, scheduler.break_even in {"always": 0, "never": float("inf")}.items():

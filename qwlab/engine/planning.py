@@ -32,9 +32,6 @@ def require_config(config: object) -> None:
         raise ConfigError(f"Expected a Config, not {type(config).__name__}: try Config(model_path=...).")
 
 
-refuse_unsupported = require_config  # the name that lab/drafting.py imports
-
-
 def plan(config: Config | None = None) -> MemoryPlan:
     """How memory would divide on a GPU or, with DEVICE=cpu, on a CPU. Reads the model's config.json and no device."""
     from qwlab.loader.metadata import read_metadata

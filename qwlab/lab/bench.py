@@ -125,7 +125,7 @@ def run_bench(
     if not config.max_num_seqs and not config.max_gpu_memory_gb and torch.cuda.is_available():
         config.max_gpu_memory_gb = torch.cuda.get_device_properties(0).total_memory * 0.9 / 2**30
     with InferenceEngine(config) as engine:
-        setup = describe_engine(engine, repeats, started)
+        setup = setup_of(engine, repeats, started)
         engine._ready().loop.scheduler.break_even = 0
         chosen = chosen or _cases_that_fit(engine)
         result = Benchmark(setup, [time_case(engine, case, repeats) for case in chosen], {})
@@ -235,7 +235,7 @@ def describe(model: str, folder: Path, repeats: int) -> dict[str, Any]:
     }
 
 
-def describe_engine(engine: InferenceEngine, repeats: int, started: float) -> dict[str, Any]:
+def setup_of(engine: InferenceEngine, repeats: int, started: float) -> dict[str, Any]:
     setup = {"ready_s": round(time.perf_counter() - started, 2), "quantize": engine.config.quantize}
     status, shown = engine.status(), ("device", "dtype", "kernels", "speculation", "max_num_batched_tokens")
     assert engine.folder

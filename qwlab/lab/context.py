@@ -20,7 +20,7 @@ from qwlab.engine.options import whole
 from qwlab.engine.trace import StepRecord
 from qwlab.errors import RequestError
 from qwlab.lab.layer_check import layers_of
-from qwlab.lab.profile import _cost, limits_of
+from qwlab.lab.profile import cost_of, limits_of
 from qwlab.lab.stored import Conditions, Stored, Table
 from qwlab.lab.twins import using
 
@@ -188,7 +188,7 @@ class _Clock:
             return op(*args, **options)
         # Working out a cost waits for the device, so only a chunk's first layer of each kind does it.
         key = self._layer, self._place
-        label, size, work = self._costs[key] = self._costs.get(key) or _cost(name, *args)
+        label, size, work = self._costs[key] = self._costs.get(key) or cost_of(name, *args)
         self._place += 1
         start, result, end = _mark(self._device), op(*args, **options), _mark(self._device)
         limit_ms = 1000 * max(size / self._rates[0], work / self._rates[1])

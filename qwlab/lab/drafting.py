@@ -11,7 +11,7 @@ from typing import Any
 from qwlab.config import Config
 from qwlab.engine.engine import InferenceEngine
 from qwlab.engine.options import whole
-from qwlab.engine.planning import find_model, refuse_unsupported
+from qwlab.engine.planning import find_model, require_config
 from qwlab.errors import RequestError
 from qwlab.lab.describe import count
 from qwlab.lab.stored import Conditions, Stored, Table
@@ -39,7 +39,7 @@ def code_prompts(characters: int = 800) -> list[str]:
 
 def draft_kinds(config: Config) -> list[str]:
     """The values of SPECULATION that draft for this checkpoint, best last."""
-    refuse_unsupported(config)
+    require_config(config)
     metadata = read_metadata(find_model(config, weights=False)[1], config.quantize)
     return ["ngram", "mtp"] if metadata.has_draft_head else ["ngram"]
 

@@ -79,7 +79,7 @@ def _profile(worker: Worker, step: Callable[..., Tensor]) -> list[dict[str, Any]
     kept: dict[Any, Tensor] = {}
 
     def record(name: str, op: Callable[..., Any], *args: Any, **options: Any) -> Any:
-        label, size, work = _cost(name, *args)
+        label, size, work = cost_of(name, *args)
         moved[label] += size
         operations[label] += work
         # The layers share their activations, which would not all fit; experts keep theirs, which decide the routing.
@@ -131,7 +131,7 @@ def _size(weights: object) -> int:
     return sum(tensor.nbytes for _, tensor in named_tensors(weights))
 
 
-def _cost(name: str, x: Tensor, *args: Any) -> tuple[str, int, int]:
+def cost_of(name: str, x: Tensor, *args: Any) -> tuple[str, int, int]:
     """A label, the bytes of weights and caches that a call must move, and its operations on the matrix units."""
     if name == "linear":
         n, k = args[0].outputs, args[0].parts[0].shape[1]

@@ -21,7 +21,7 @@ from qwlab.config import Config
 from qwlab.engine.engine import InferenceEngine
 from qwlab.engine.planning import find_model
 from qwlab.errors import EngineError, QwlabError
-from qwlab.lab.bench import Benchmark, Case, describe_engine, parse_case
+from qwlab.lab.bench import Benchmark, Case, parse_case, setup_of
 from qwlab.text.chat import render_chat
 
 CASES = ("1x128+512", "32x128+256")
@@ -131,7 +131,7 @@ def main() -> None:
             name, folder = find_model(config, weights=True)
             folder = with_full_vocabulary(folder, Path(scratch, folder.resolve().name))
             with InferenceEngine(config.replace(model_path=str(folder))) as engine:
-                setup = describe_engine(engine, arguments.repeats, started) | {"model": Path(name).name}
+                setup = setup_of(engine, arguments.repeats, started) | {"model": Path(name).name}
                 result = Benchmark(setup, time_serving(engine, cases, arguments.repeats), {})
         print(result)
         if arguments.output:
