@@ -1,6 +1,6 @@
 """The operations of `qwlab.ops`, with the same signatures, in Triton. None reads the device, so all can be captured."""
 
-from qwlab.kernels import attention, delta, delta_scan, launch, linear, lora, moe, norm, rope, sample
+from qwlab.kernels import attention, delta, delta_scan, launch, likeliest, linear, lora, moe, norm, rope, sample
 from qwlab.ops import Ops
 
 TRITON = Ops(
@@ -16,5 +16,6 @@ TRITON = Ops(
     delta.delta_commit,
     moe.moe,
     sample.sample,
+    likeliest.likeliest,
     launch.compiling,
 )

@@ -164,4 +164,5 @@ def delta_commit(slots: Slots, spec: DeltaSpec, batch: Batch) -> None:
         _delta_commit, (parts, batch.singles // batch.width, blocks), *slots, batch.positions, batch.slots,
         slots.states.shape[1], lines, CHANNELS=spec.channels, HEADS=spec.value_heads, DK=spec.key_dim,
         DV=spec.value_dim, WIDTH=batch.width, NOTES=notes, SHARE=power_of_two(ceil_div(spec.channels, parts)),
+        num_warps=8,
     )  # fmt: skip

@@ -85,8 +85,9 @@ def swap_each(engine: InferenceEngine, tokens: int = 20) -> Twins:
 
     def logprobs(ops: Ops) -> np.ndarray:
         with using(engine, ops):
-            reply = engine.complete(prompt, max_new_tokens=3, logprobs=0, prompt_logprobs=True, **options)
-        return np.array([*(reply.prompt_logprobs or ()), *(reply.logprobs or ())])
+            reply = engine.complete(prompt, max_new_tokens=3, logprobs=1, prompt_logprobs=True, **options)
+        best = (value for top in reply.top_logprobs or () for value in top.values())
+        return np.array([*(reply.prompt_logprobs or ()), *(reply.logprobs or ()), *best])
 
     calls = dict.fromkeys(OP_NAMES, 0)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from qwlab.ops import attention, delta, delta_scan, linear, lora, moe, norm, sample
+from qwlab.ops import attention, delta, delta_scan, likeliest, linear, lora, moe, norm, sample
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Ops:
     delta_commit: Callable[..., None]
     moe: Callable[..., Tensor]
     sample: Callable[..., None]
+    likeliest: Callable[..., Tensor]
     compiling: Callable[[], AbstractContextManager[None]] = nullcontext  # inside, ops may compile instead of running
 
     def wrapped(self, around: Callable[..., Any]) -> "Ops":
@@ -51,4 +52,5 @@ TORCH = Ops(
     delta.delta_commit,
     moe.moe,
     sample.sample,
+    likeliest.likeliest,
 )

@@ -42,23 +42,11 @@ def decays(a: Tensor, gates: Tensor) -> Tensor:
     return (rate * F.softplus(a.float() + bias)).exp()
 
 
-def likeliest(logits: Tensor, top: int) -> tuple[Tensor, Tensor]:
-    """The `top` log-probabilities and ids [tokens, top].
-
-    They lie in the `top` tiles with the largest maxima. Searching only those halves the time on a GPU.
-    """
-    size = math.gcd(logits.shape[1], 128)
-    tiles = logits.unflatten(1, (-1, size))
-    best = tiles.amax(2).topk(min(top, tiles.shape[1]), sorted=False).indices
-    values, at = tiles.gather(1, best[..., None].expand(-1, -1, size)).flatten(1).topk(top)
-    return values - logits.logsumexp(1, keepdim=True), (at % size).add_(best.gather(1, at // size), alpha=size)
-
-
 def lens(h: Tensor, top: int, model: Decoder, ops: Ops) -> list[Tensor]:
     """The `top` log-probabilities and ids [tokens, layers, top], were the model to end at h [tokens, layers, hidden].
 
     The slices are half those of scoring, since a step's tensors are still in the workspace.
     """
-    best = [likeliest(model.logits(x, ops), top) for x in h.flatten(0, 1).split(SCORE_SLICE // 2)]
+    best = [model.logits(x, ops).log_softmax(-1).topk(top) for x in h.flatten(0, 1).split(SCORE_SLICE // 2)]
     values, ids = (torch.cat(column).view(*h.shape[:2], top) for column in zip(*best, strict=True))
     return [values, ids.int()]

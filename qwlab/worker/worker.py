@@ -23,7 +23,6 @@ from qwlab.worker.graphs import Graphs, idle_words, shapes_for
 from qwlab.worker.inputs import Shape, flatten, is_single, unpack
 from qwlab.worker.pools import Pools
 from qwlab.worker.probes import Job, Prober
-from qwlab.worker.readings import likeliest
 from qwlab.worker.seats import SeatTables, download, upload
 from qwlab.worker.speculate import Speculator
 
@@ -36,7 +35,7 @@ class Pending:
     order: list[int]  # the rows as the device saw them
     graphed: bool = False
     chosen: Tensor | None = None
-    top: tuple[Tensor, Tensor] | None = None
+    top: Tensor | None = None
     scores: dict[int, list[Tensor]] = field(default_factory=dict)
     events: list[torch.cuda.Event] = field(default_factory=list)
     host_ms: float = 0.0
@@ -126,9 +125,7 @@ class Worker:
             if count := len(inputs.sampled):
                 pending.chosen = download(self._chosen[:count])
             if top:
-                best = [likeliest(piece, top) for piece in self._logits[:count].split(SCORE_SLICE)]
-                values, ids = (download(torch.cat(pieces)) for pieces in zip(*best, strict=True))
-                pending.top = ids, values
+                pending.top = download(ops.likeliest(self._logits[:count], top))
             self._mark(pending)
         pending.host_ms = (time.perf_counter() - started) * 1000
         return pending
@@ -149,13 +146,14 @@ class Worker:
                 if token >= 0:
                     result.tokens.append(token)
                     result.logprobs.append(logprobs[line])
-                    if top and pending.top:
-                        ids, values = (table[line, :top].tolist() for table in pending.top)
+                    if top and pending.top is not None:
+                        best = pending.top[line, :top]
+                        ids, values = best[:, 0].tolist(), best.view(torch.float32)[:, 1].tolist()
                         result.top_logprobs = [*(result.top_logprobs or ()), dict(zip(ids, values, strict=True))]
-        for index, (scores, *best) in pending.scores.items():
+        for index, (scores, *tops) in pending.scores.items():
             results[index].target_logprobs = scores.tolist()
-            if best:
-                lines = zip(best[1].tolist(), best[0].tolist(), strict=True)
+            if tops:
+                lines = zip(tops[1].tolist(), tops[0].tolist(), strict=True)
                 results[index].target_top_logprobs = [dict(zip(*line, strict=True)) for line in lines]
             results[index].failed |= bool(scores.isnan().any())
         for job in pending.jobs:
@@ -201,6 +199,7 @@ class Worker:
         def idle(ops: Ops) -> None:
             for shape in shapes:
                 self.forward(upload(idle_words(shape), self.device), shape, ops)
+            ops.likeliest(self._logits[:1], 1)
 
         with self._in_workspace():
             with self.ops.compiling():  # no kernel runs, so whatever serves as an index has to come from elsewhere

@@ -1,5 +1,7 @@
 """Five minutes of mixed work from many threads under a tight limit. QWLAB_TEST_SOAK_S sets another length."""
 
+import ctypes
+import gc
 import itertools
 import os
 import random
@@ -10,12 +12,14 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import torch
 
+from qwlab.lab.watermarks import crowd
 from tests.engine.helpers import assert_idle
 
 from .watch import ids, limited, used_bytes
 
 SECONDS, LAPS, THREADS = float(os.environ.get("QWLAB_TEST_SOAK_S", 300)), 5, 12
 LENGTHS = [1, 15, 17, 300, 300, 1000, 1025, 3000, 3000, 9000, 9000, 30_000]
+TIGHT = {"max_sequence_length": 33_000, "num_gpu_blocks": 2304, "max_num_seqs": 16, "high_watermark": 0.98}
 MIB = 2**20
 
 
@@ -70,8 +74,14 @@ def work(engine, seed, seconds):
     return done
 
 
+def resident_bytes():
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # each thread's heap would keep its own high-water mark
+    return psutil.Process().memory_info().rss
+
+
 def test_nothing_fails_grows_or_passes_the_limit(full_size):
-    with limited(full_size, 28, max_sequence_length=33_000, num_gpu_blocks=4096) as engine:
+    with limited(full_size, 29, **TIGHT) as engine:
 
         def canary():
             """Too short for the prefix cache, so it is computed in the same way each time."""
@@ -82,13 +92,14 @@ def test_nothing_fails_grows_or_passes_the_limit(full_size):
             for lap in range(LAPS):
                 jobs = [pool.submit(work, engine, lap * THREADS + index, SECONDS / LAPS) for index in range(THREADS)]
                 done += sum((job.result() for job in jobs), Counter())
+                assert not any(reply.error for reply in engine.batch(crowd(engine, seed=lap), progress=False))
                 assert_idle(engine)
                 assert canary() == first
-                laps.append((used_bytes(), torch.cuda.memory_allocated(), psutil.Process().memory_info().rss))
+                laps.append((used_bytes(), torch.cuda.memory_allocated(), resident_bytes()))
                 print("MiB on the card, in tensors, on the host:", *(round(size / MIB, 1) for size in laps[-1]))
         print(f"{done.total():,} jobs {dict(done)}: {engine.trace.headline()}")
         assert engine.status().sequences == 0 and not engine.trace.count("error")
         assert all(engine.trace.count(kind) for kind in ("high_watermark", "evict", "preempt"))
-    # The first lap loads kernels and fills the bounded trace. A process's resident memory wanders with its allocator.
+    # The first lap loads kernels and fills the bounded trace.
     (card, tensors, host), (last_card, last_tensors, last_host) = laps[1], laps[-1]
     assert last_card <= card and last_tensors <= tensors + MIB and last_host <= host + 64 * MIB

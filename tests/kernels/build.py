@@ -129,6 +129,7 @@ def launch_sampling():
     seats = Seats(empty(1, SEAT_WIDTH, dtype=torch.int32), None, logits, seen, seen.view(torch.uint8))
     TRITON.read_cursors(ids, ids, ids, seats)
     TRITON.sample(logits, ids, ids, seats, ids)
+    TRITON.likeliest(logits, 5)
 
 
 if __name__ == "__main__":

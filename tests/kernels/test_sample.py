@@ -56,6 +56,19 @@ def test_the_same_tokens_are_drawn(name):
     both(logits, ints(*range(5, 5 + rows)), ints(*reversed(range(rows))), make_seats([SETTINGS[name]] * rows))
 
 
+@pytest.mark.parametrize(("vocab", "top"), [(VOCAB, 1), (VOCAB, 5), (VOCAB, 64), (4097, 20), (7, 7)])
+def test_the_likeliest_tokens(vocab, top):
+    """Rows with both signs, all negative, with the best all in the last part, and with most ids ruled out."""
+    logits = torch.rand(4, vocab, device=DEVICE).argsort() * (20 / vocab) - 10  # no two are equal
+    logits[1] -= 30
+    logits[2] = logits[2].sort().values
+    logits[3, top:] = -torch.inf
+    got, wanted = TRITON.likeliest(logits, top), TORCH.likeliest(logits, top)
+    assert torch.equal(got[..., 0], wanted[..., 0])
+    torch.testing.assert_close(*(out.view(torch.float32)[..., 1] for out in (got, wanted)), atol=1e-5, rtol=0)
+    assert TRITON.likeliest(torch.zeros_like(logits), top)[0, :, 0].tolist() == list(range(top))
+
+
 def test_only_allowed_ids_are_drawn():
     names = ["greedy", "no filter", "the model's own", "top-p"]
     seats = make_seats([SETTINGS[name] for name in names], masked=True)
