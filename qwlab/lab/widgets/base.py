@@ -4,6 +4,7 @@ A click reaches the kernel only between cells, so a widget's work runs in a thre
 are drawn in the browser from synced traits, which costs the engine next to nothing and survives a reload.
 """
 
+import json
 import threading
 from collections.abc import Callable
 from importlib.resources import files
@@ -16,6 +17,9 @@ from IPython.display import DisplayHandle, display
 from qwlab.errors import EngineError, QwlabError
 
 _OPEN: list["Widget"] = []
+# Tags for a large trait that the page only reads, with JSON.parse. ipywidgets would walk through it in Python, and
+# so hold the interpreter for longer than a GPU takes over the step that it was given.
+AS_TEXT: dict[str, Any] = {"sync": True, "to_json": lambda value, _: json.dumps(value, separators=(",", ":"))}
 
 
 def static(*names: str) -> str:

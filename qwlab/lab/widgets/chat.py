@@ -12,7 +12,7 @@ from qwlab.engine.streams import PieceStream
 from qwlab.errors import RequestError
 from qwlab.lab.describe import describe_reply
 from qwlab.lab.stored import Conditions
-from qwlab.lab.widgets.base import Task, explain, static
+from qwlab.lab.widgets.base import AS_TEXT, Task, explain, static
 from qwlab.lab.widgets.spans import Span, Spans
 
 FRAME_S = 0.1  # a message for every token would slow generation down
@@ -30,8 +30,8 @@ class Chat(Task):
     source = traitlets.Unicode().tag(sync=True)
     controls: Any = traitlets.Dict().tag(sync=True)
     # Whole at the start and the end of each reply. In between only `news` is sent, which is what the last turn gained.
-    turns: Any = traitlets.List().tag(sync=True)
-    news: Any = traitlets.Dict().tag(sync=True)
+    turns: Any = traitlets.List().tag(**AS_TEXT)
+    news: Any = traitlets.Dict().tag(**AS_TEXT)
 
     def __init__(self, engine: InferenceEngine, system: str | None = None, **options: Any) -> None:
         options = {"logprobs": 5, "max_new_tokens": 1024} | options

@@ -2,7 +2,7 @@
 
 import html
 from bisect import bisect_right
-from collections import Counter, deque
+from collections import deque
 from operator import attrgetter
 from typing import Any
 
@@ -12,7 +12,7 @@ from qwlab.engine.engine import InferenceEngine
 from qwlab.errors import EngineError
 from qwlab.lab.plots.canvas import memory_parts
 from qwlab.lab.stored import Conditions
-from qwlab.lab.widgets.base import Widget, static
+from qwlab.lab.widgets.base import AS_TEXT, Widget, static
 from qwlab.report import GIB
 
 FRAME_S = 0.2
@@ -25,7 +25,7 @@ class MemoryView(Widget):
 
     _esm = static("dom.js", "chart.js", "memory.js")
     source = traitlets.Unicode().tag(sync=True)
-    frame: Any = traitlets.Dict().tag(sync=True)
+    frame: Any = traitlets.Dict().tag(**AS_TEXT)
 
     def __init__(self, engine: InferenceEngine) -> None:
         self.engine, self._memory = engine, engine.memory()
@@ -57,7 +57,7 @@ class MemoryView(Widget):
         return {
             "devices": devices,
             "watermarks": [memory.high_watermark, memory.low_watermark],
-            "points": [[round(value, 5) for value in point] for point in self._points],
+            "points": list(self._points),
             "map": "".join(map(str, pool.survey(stride))),
             "stride": stride,
             **{name: getattr(status, name) for name in ("running", "waiting", "admitting")},
@@ -66,28 +66,18 @@ class MemoryView(Widget):
 
     def _follow_trace(self) -> None:
         """Time here is the steps' own, so the plot stands still while the engine is idle."""
-        steps, events, points, when = (
-            list(self.engine.trace.steps),
-            list(self.engine.trace.events),
-            self._points,
-            attrgetter("time_s"),
-        )
+        steps, events = list(self.engine.trace.steps), list(self.engine.trace.events)
+        points, when = self._points, attrgetter("time_s")
         fresh = deque(events[bisect_right(events, self._event_s, key=when) :])
         for step in steps[bisect_right(steps, self._step_s, key=when) :]:
-            kinds: Counter[str] = Counter()
-            while fresh and fresh[0].time_s <= step.time_s:
-                kinds[fresh[0].kind] += 1
-                self._event_s = fresh.popleft().time_s
             if len(points) == 1 or points[-1][0] - points[-2][0] >= POINT_S:
                 points.append([points[-1][0], 0, 0, 0, 0])
             seconds, running, filled, preempted, evicted = points[-1]
+            while fresh and fresh[0].time_s <= step.time_s:
+                self._event_s, kind, _ = fresh.popleft()
+                preempted, evicted = preempted + (kind == "preempt"), evicted + (kind == "evict")
             shares = max(running, step.occupancy), max(filled, step.filled)
-            points[-1] = [
-                seconds + step.step_ms / 1000,
-                *shares,
-                preempted + kinds["preempt"],
-                evicted + kinds["evict"],
-            ]
+            points[-1] = [seconds + step.step_ms / 1000, *shares, preempted, evicted]
             self._step_s = step.time_s
 
     def _static(self) -> tuple[str, str]:

@@ -99,7 +99,7 @@ function render({ model, el: host }) {
   const clear = el("button", { onclick: () => model.send({ type: "clear" }) }, "Clear");
   const key = el("div", { class: "key quiet" }, "likely", el("i"), "unlikely. Hover over a token for its alternatives.");
   const root = panel("chat", "Chat", model.get("source"), log, key, el("div", { class: "row" }, input, send, stop, clear), controls(model), tip);
-  let [views, typed] = [new Map(), ""];
+  let [views, typed, last] = [new Map(), "", undefined];
 
   function ask() {
     if (send.disabled || !input.value.trim()) return;
@@ -115,8 +115,8 @@ function render({ model, el: host }) {
   }
 
   function drawTurns() {
-    const turns = model.get("turns");
-    const last = turns.at(-1);
+    const turns = JSON.parse(model.get("turns"));
+    last = turns.at(-1);
     views = new Map(turns.map((turn) => [turn.id, views.get(turn.id) ?? turnView(turn)]));
     for (const turn of turns) views.get(turn.id).replace(turn);
     log.replaceChildren(...[...views.values()].map((view) => view.node));
@@ -128,7 +128,7 @@ function render({ model, el: host }) {
   }
 
   function drawNews() {
-    const [news, last] = [model.get("news"), model.get("turns").at(-1)];
+    const news = JSON.parse(model.get("news"));
     if (last?.busy && last.id === news.id) views.get(news.id).add(news);
   }
 

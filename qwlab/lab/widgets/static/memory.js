@@ -42,7 +42,7 @@ function render({ model, el: host }) {
   const body = el("div", { class: "stack" });
   host.append(panel("memory", "Memory", model.get("source"), body));
   return followWithWidth(model, ["frame"], body, (width) => {
-    const frame = model.get("frame");
+    const frame = JSON.parse(model.get("frame"));
     if (frame.closed) return body.replaceChildren("The engine is closed, and has given its memory back.");
     if (!frame.devices) return;
     const queue = `Sequences: ${frame.running} running, ${frame.waiting} waiting${frame.admitting ? "" : ", admission stopped"}`;
