@@ -2,7 +2,7 @@
 
 import difflib
 import io
-import json
+import logging
 import os
 import re
 from collections.abc import Collection, Mapping
@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from qwlab.errors import ConfigError
+from qwlab.textfile import read_text
 
 _INVISIBLE = re.compile("[\ufeff\u200b\u200e\u200f\u2060]")
 _FIRST_WORD = re.compile(r"""\s*(?:(?:export|setx?|env)\s+|\$env:|-\s+)?["'“‘]?([\w-]+)""", re.IGNORECASE)
 _QUOTED = re.compile(r"""=\s*(["'])((?:\\.|(?!\1)[^\\])*)\1""")
 _VARIABLE = re.compile(r"\$\{(?P<braced>\w+)(?::-(?P<default>[^}]*))?\}|\$(?P<bare>[A-Za-z_]\w*)")
+_FOREIGN = ("MODULE_PATH", "MODULES_PATH")  # spelt nearly as ours, but well known elsewhere
 
 
 class Entry(NamedTuple):
@@ -42,16 +44,22 @@ def read_env_file(path: Path, keys: Collection[str]) -> dict[str, Entry]:
     entries: dict[str, Entry] = {}
     others: dict[str, int] = {}
     variables: dict[str, str] = {}
-    for binding in parse_stream(io.StringIO(_read_text(path))):
+    # Stray bytes of another encoding are kept, since they do no harm in a comment.
+    text = _INVISIBLE.sub("", read_text(path, ConfigError, errors="surrogateescape"))
+    for binding in parse_stream(io.StringIO(text)):
         # dotenv counts the blank lines before a statement as part of it.
         statement = binding.original.string.lstrip()
         line = binding.original.line + binding.original.string.removesuffix(statement).count("\n")
         key = (binding.key or "").upper()
+        if statement.startswith("export") and not _QUOTED.search(statement):  # a shell takes several on a line
+            for later in re.findall(r"\s(\w+)=", (binding.value or "").upper()):
+                if later in keys:
+                    raise ConfigError(f"{later} in {path}, line {line} cannot be read. Give it a line of its own.")
         if binding.value is None:
             _refuse_our_lines(path, statement, line, keys)
         elif key in keys:
-            value = _literal_value(statement, binding.value)
             where = f"{key} in {path}, line {line}"
+            value = _literal_value(statement, binding.value, where)
             if "\n" in value:
                 raise ConfigError(f"{where}: the quote is not closed on that line.")
             if re.search("[\udc80-\udcff]", value):
@@ -66,24 +74,12 @@ def read_env_file(path: Path, keys: Collection[str]) -> dict[str, Entry]:
             variables[binding.key or ""] = _expand(binding.value, {**variables, **os.environ}, None)
 
     for key, line in others.items():
-        if (meant := _near_miss(key, keys)) and meant not in entries:
-            raise ConfigError(f"{key} in {path}, line {line} is not a setting; did you mean {meant}?")
+        where = f"{key} in {path}, line {line}"
+        if key not in _FOREIGN and (meant := _near_miss(key, keys)) and meant not in entries:
+            raise ConfigError(f"{where} is not a setting; did you mean {meant}?")
+        if key == "QWLAB_API_KEY" and not os.environ.get(key):  # or a server would be open while thought closed
+            logging.getLogger("qwlab").warning("%s has no effect. Set it in the environment, or pass --api-key.", where)
     return entries
-
-
-def _read_text(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-        # JSON's detector knows the byte-order marks, and UTF-16 without one. Stray bytes of another encoding are kept,
-        # since they do no harm in a comment.
-        text = data.decode(json.detect_encoding(data), errors="surrogateescape")
-    except OSError as error:
-        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise ConfigError(f"{path} is not valid {error.encoding}. Save it with the UTF-8 encoding.") from error
-    if "\0" in text:
-        raise ConfigError(f"{path} is not text, or mixes UTF-8 with UTF-16. Save it with the UTF-8 encoding.")
-    return _INVISIBLE.sub("", re.sub(r"\r+\n?", "\n", text))
 
 
 def _refuse_our_lines(path: Path, statement: str, first_line: int, keys: Collection[str]) -> None:
@@ -96,14 +92,16 @@ def _refuse_our_lines(path: Path, statement: str, first_line: int, keys: Collect
             raise ConfigError(f"{key} in {path}, line {line} cannot be read. {advice}.")
 
 
-def _literal_value(statement: str, value: str) -> str:
-    """Undo dotenv's escapes where the backslashes are a Windows path's: "C:\\new" holds no line break."""
-    quoted = _QUOTED.match(statement, statement.index("="))
-    if quoted and "\\" in re.sub(r"""\\[\\"']""", "", quoted[2]):
-        return quoted[2]
+def _literal_value(statement: str, value: str, where: str) -> str:
+    """What was meant, where dotenv reads otherwise."""
+    if quoted := _QUOTED.match(statement, statement.index("=")):
+        # The backslashes of a Windows path are not escapes: "C:\\new" holds no line break.
+        return quoted[2] if "\\" in re.sub(r"""\\[\\"']""", "", quoted[2]) else value
     if len(value) > 1 and value[0] in "“„‘" and value[-1] in "”“’":
         return value[1:-1]
-    return value
+    if re.search(r""""|'.*'""", value):
+        raise ConfigError(f"{where}: a quote is inside the value. Put the quotes around all of it.")
+    return "" if value.startswith("#") else value.replace("\\ ", " ")  # a shell completes a space with a backslash
 
 
 def _expand(value: str, variables: Mapping[str, str], where: str | None) -> str:
@@ -121,9 +119,17 @@ def _expand(value: str, variables: Mapping[str, str], where: str | None) -> str:
 
 
 def _near_miss(key: str, keys: Collection[str]) -> str | None:
-    key = key.replace("-", "_").removeprefix("QWLAB_")
-    shuffled = [ours for ours in keys if sorted(ours) == sorted(key)]
-    for ours in shuffled + difflib.get_close_matches(key, keys, cutoff=0.84):
+    key = re.sub("[-.]", "_", key).removeprefix("QWLAB_")
+
+    def stems(name: str) -> list[str]:
+        return [word[:3] for word in name.removeprefix("MAX_").split("_")]
+
+    # Shuffled letters, or a long name with its words shortened or spelt out: MAX_SEQ_LEN, GPU_MEMORY_GB.
+    alike = [ours for ours in keys if sorted(ours) == sorted(key) and ours[0] == key[0]]
+    alike += [ours for ours in keys if key.count("_") > 1 and stems(ours) == stems(key)]
+    if alike:
+        return alike[0]
+    for ours in difflib.get_close_matches(key, keys, cutoff=0.84):
         # Other programs' keys tend to differ from ours by a whole word: NVIDIA_VISIBLE_DEVICES, MODEL_PATH_2.
         if ours[0] == key[0] and not key.endswith(f"_{ours}") and not key.startswith(f"{ours}_"):
             return ours

@@ -1,7 +1,10 @@
 """Typed reads of a checkpoint's JSON settings, so that a bad field is named rather than met later as a TypeError."""
 
+import difflib
+import logging
 import math
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeVar
 
 from qwlab.errors import CheckpointError
@@ -17,7 +20,13 @@ class Fields:
     where: str = "config.json"
 
     def has(self, key: str) -> bool:
-        return self.values.get(key) is not None
+        if self.values.get(key) is not None:
+            return True
+        # Only a warning, since these files hold many keys of other programs. The first letter tells bos from eos.
+        others = {name.lower(): name for name in self.values if name != key and name[:1].lower() == key[:1]}
+        for close in difflib.get_close_matches(key, others, 1, cutoff=0.9):
+            _warn_once(f"{self.where} has `{others[close]}`, which is not read; did you mean `{key}`?")
+        return False
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
         value = self.values[key] if self.has(key) else default
@@ -45,3 +54,8 @@ class Fields:
     def require(self, condition: bool, key: str, reason: str) -> None:
         if not condition:
             raise CheckpointError(f"{self.where}: `{key}` is {self.values.get(key)!r}, but {reason}.")
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logging.getLogger("qwlab").warning("%s", message)

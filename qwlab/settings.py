@@ -32,7 +32,10 @@ def _word(value: object) -> str:
 def _path(value: object) -> str:
     if not isinstance(value, str | os.PathLike) or "\0" in os.fsdecode(value):
         raise ValueError("a folder or a hub id")
-    return os.path.expanduser(os.fsdecode(value).strip())
+    path = os.fsdecode(value).strip()
+    if path.startswith(("~\\", ".\\", "..\\")):  # as PowerShell completes it
+        path = path.replace("\\", "/")
+    return os.path.expanduser(path)
 
 
 def _switch(value: object) -> bool:

@@ -118,6 +118,12 @@ def test_an_encoding_that_cannot_be_told_is_an_error(content):
         ("SPECULATION=false", "speculation", "off"),
         ("QUANTIZE=None", "quantize", None),
         ("MODEL_PATH=~/my models/a # local", "model_path", "/home/ada/my models/a"),
+        (r"MODEL_PATH=~/my\ models/a", "model_path", "/home/ada/my models/a"),
+        (r"MODEL_PATH=~\my models\a", "model_path", "/home/ada/my models/a"),
+        ("MODEL_PATH=/ada's/a", "model_path", "/ada's/a"),
+        ("MODEL_PATH=# not yet", "model_is_default", True),
+        ('export FLAGS="-e DEVICE=cpu"', "device", "auto"),
+        ("export DTYPE=fp16 # or DEVICE=cpu", "dtype", "float16"),
         ("STORE=$HOME/m\nMODEL_PATH=${STORE}/a", "model_path", "/home/ada/m/a"),
         ("MODEL_PATH='/m/$a'", "model_path", "/m/$a"),
         (r"MODEL_PATH=C:\new\table", "model_path", r"C:\new\table"),
@@ -153,6 +159,7 @@ def test_values_as_people_type_them(line, name, value):
         'MODEL_PATH="a/b',
         'MODEL_PATH="a/b\nOTHER=c"',
         "MODEL_PATH=${QWLAB_UNSET}/a",
+        'MODEL_PATH=~/"my models"/a',
     ],
 )
 def test_a_line_that_cannot_be_used_names_its_key_file_and_number(line, env_file):
@@ -161,7 +168,9 @@ def test_a_line_that_cannot_be_used_names_its_key_file_and_number(line, env_file
         load(f"# settings\n\n{line}\n")
 
 
-@pytest.mark.parametrize("text", ['A="open\nBLOCK_SIZE=32\nB="b"\n', "set BLOCK_SIZE=32", "$env:BLOCK_SIZE=32"])
+@pytest.mark.parametrize(
+    "text", ['A="open\nBLOCK_SIZE=32\nB="b"\n', "set BLOCK_SIZE=32", "$env:BLOCK_SIZE=32", "export A=1 BLOCK_SIZE=32"]
+)
 def test_a_setting_that_dotenv_would_lose_is_an_error(text):
     with pytest.raises(ConfigError, match=r"BLOCK_SIZE in .* cannot be read"):
         load(text)
@@ -172,6 +181,10 @@ def test_a_setting_that_dotenv_would_lose_is_an_error(text):
     [
         ("MAX_GPU_MEMORY", "MAX_GPU_MEMORY_GB"),
         ("MAX_SEQ_LENGTH", "MAX_SEQUENCE_LENGTH"),
+        ("MAX_SEQ_LEN", "MAX_SEQUENCE_LENGTH"),
+        ("MAX_NUM_SEQUENCES", "MAX_NUM_SEQS"),
+        ("GPU_MEMORY_GB", "MAX_GPU_MEMORY_GB"),
+        ("max.gpu.memory.gb", "MAX_GPU_MEMORY_GB"),
         ("MODLE_PATH", "MODEL_PATH"),
         ("block-size", "BLOCK_SIZE"),
         ("QUANTISE", "QUANTIZE"),
@@ -184,11 +197,21 @@ def test_a_key_that_is_nearly_ours_gets_a_suggestion(key, meant):
         load(f"{key}=1")
 
 
-def test_other_programs_lines_pass_in_silence(capfd):
+def test_other_programs_lines_pass_in_silence(capfd, caplog):
     keys = "HF_HOME MODEL_NAME LLM_MODEL_PATH DEVICE_ID DB_TYPE TYPE BATCH_SIZE NVIDIA_VISIBLE_DEVICES MAX_TOKENS"
+    keys += " MODULE_PATH MAX_MODEL_LEN MAX_NEW_TOKENS CUDA_DEVICE_ORDER DEVELOPMENT"
     text = "".join(f"{key}=$UNSET\n" for key in keys.split()) + 'not a binding\nPEM="a\nb"\nBLOCK_SIZE=32\n'
     assert load(text) == Config(env_file=False, block_size=32)
-    assert capfd.readouterr().err == ""
+    assert capfd.readouterr().err == caplog.text == ""
+
+
+def test_a_server_key_in_the_file_is_said_to_have_no_effect(caplog, monkeypatch):
+    monkeypatch.setenv("QWLAB_API_KEY", "secret")
+    load("QWLAB_API_KEY=secret")
+    assert not caplog.text
+    monkeypatch.delenv("QWLAB_API_KEY")
+    Config()
+    assert re.search(r"QWLAB_API_KEY in .*line 1 has no effect", caplog.text) and "secret" not in caplog.text
 
 
 @pytest.mark.parametrize(("text", "value"), [("2,3", (2, 3)), ("GPU-8f6c", None), ("-1", None), ("", None)])

@@ -1,12 +1,12 @@
 """Which files of a model folder hold what, and reading the JSON ones."""
 
-import json
 import re
 from pathlib import Path
 from typing import Any
 
 from qwlab.errors import CheckpointError
 from qwlab.fields import Fields
+from qwlab.textfile import parse_json, read_text
 
 INDEX = "model.safetensors.index.json"
 LFS_POINTER = b"version https://git-lfs"
@@ -15,16 +15,10 @@ _LATER_PART = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.")
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
-    if data.startswith(LFS_POINTER):
+    text = read_text(path, CheckpointError)
+    if text.startswith(LFS_POINTER.decode()):
         raise lfs_error(path)
-    try:
-        value = json.loads(data)  # given bytes, it detects a byte-order mark and UTF-16
-    except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{path} is not valid JSON: {error}.") from error
+    value = parse_json(text, path, CheckpointError)
     if not isinstance(value, dict):
         raise CheckpointError(f"{path} should hold a JSON object.")
     return value

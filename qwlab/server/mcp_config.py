@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from qwlab.errors import ConfigError
+from qwlab.textfile import parse_json, read_text
 
 CALL_TIMEOUT_S = 60.0
 MAX_TIMEOUT_S = 3600
@@ -16,11 +17,14 @@ MAX_FILE_BYTES = 2**20
 
 _TRANSPORTS = {"stdio": "stdio", "http": "http", "streamablehttp": "http", "sse": "sse"}
 _KEYS = ("command", "args", "env", "cwd", "url", "headers", "type", "timeout", "disabled", "disabledTools")
-_SYNONYMS = {"serverUrl": "url", "httpUrl": "url", "transport": "type", "transportType": "type"}
-_REMARKS = ("name", "description", "autoApprove", "alwaysAllow", "comment", "_comment", "$comment", "//")
-# Editors let these files have comments and trailing commas. Strings come first, so that a URL's // is left alone.
-_COMMENT = re.compile(r'("(?:[^"\\\n]|\\.)*")|//[^\n]*|/\*.*?\*/|[\xa0\u200b\ufeff]', re.DOTALL)
-_LAST_COMMA = re.compile(r'("(?:[^"\\\n]|\\.)*")|,(?=\s*[]}])')
+_REMARKS = ("name", "description", "comment", "_comment", "$comment", "//")
+_SYNONYMS = {"serverurl": "url", "httpurl": "url", "transport": "type", "transporttype": "type"}
+_SPELLINGS = {key.lower(): key for key in _KEYS} | _SYNONYMS
+# Other clients' keys are passed over, unless they sound as if they limit the tools or change how a server starts.
+_WEIGHTY = re.compile(
+    "tool|abled|allow|deny|block|clude|only|env|arg|header|dir|auth(?!or$)|token|key|sandbox|timeout|active"
+)
+_APPROVALS = ("autoapprove", "alwaysallow")
 _VARIABLE = re.compile(r"\$\{(?:env:)?([^}:]*(?::(?!-)[^}]*)?)(?::-([^}]*))?\}")
 
 
@@ -40,10 +44,13 @@ class McpServer:
 
 def read_mcp_config(file: str | os.PathLike[str]) -> list[McpServer]:
     path = Path(os.path.abspath(os.path.expanduser(file)))
-    content = _read_json(path)
-    servers = content.get("mcpServers", content.get("servers")) if isinstance(content, dict) else None
+    content = parse_json(read_text(path, ConfigError, max_bytes=MAX_FILE_BYTES), path, ConfigError)
+    sections = {_plain(key): value for key, value in content.items()} if isinstance(content, dict) else {}
+    servers = sections.get("mcpservers", sections.get("servers"))
     if not isinstance(servers, dict):
-        raise ConfigError(f'{path} must have the form {{"mcpServers": {{"NAME": {{"command": ..., "args": [...]}}}}}}.')
+        form = '{"mcpServers": {"NAME": {"command": ..., "args": [...]}}}'
+        close = servers is None and difflib.get_close_matches("mcpservers", sections, 1, cutoff=0.8)
+        raise ConfigError(f"{path} must have the form {form}." + ' Did you mean "mcpServers"?' * bool(close))
     found = []
     for name, entry in servers.items():
         try:
@@ -54,60 +61,34 @@ def read_mcp_config(file: str | os.PathLike[str]) -> list[McpServer]:
     return [server for server in found if server]
 
 
-def _read_json(path: Path) -> Any:
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        content: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in content and key not in _REMARKS:
-                raise ConfigError(f"{path} has the key {key!r} twice in one object. Remove or rename one.")
-            content[key] = value
-        return content
-
-    def blank(match: re.Match[str]) -> str:
-        return match[1] or re.sub(r"[^\n]", " ", match[0])
-
-    try:
-        with path.open("rb") as source:
-            data = source.read(MAX_FILE_BYTES + 1)
-        if len(data) > MAX_FILE_BYTES:
-            raise ConfigError(f"{path} is larger than 1 MiB, so it is probably not a list of MCP servers.")
-        text = re.sub(r"\r+\n?", "\n", data.decode(json.detect_encoding(data))).rstrip("\x1a")
-        return json.loads(_LAST_COMMA.sub(blank, _COMMENT.sub(blank, text)), object_pairs_hook=unique)
-    except OSError as error:
-        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise ConfigError(f"{path} is not UTF-8 text. Save it with the UTF-8 encoding.") from None
-    except json.JSONDecodeError as error:
-        hint = " Write each backslash twice." if "escape" in error.msg else ""
-        hint += ' Use straight double quotes (").' * error.doc.startswith(tuple("'“”„‘"), error.pos)
-        hint += " Remove the lines of backticks." * error.doc.startswith("```", error.pos)
-        hint += " The file is empty." * (not error.doc.strip())
-        place = f"{path}, line {error.lineno}, column {error.colno}"
-        raise ConfigError(f"{place} is not valid JSON: {error.msg.removesuffix(' at')}.{hint}") from None
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(f"{path} is not valid JSON: {error}.") from None
+def _plain(name: str) -> str:
+    return re.sub(r"[-_\s]", "", name.lower())
 
 
 def _server(name: str, given: Any, folder: Path) -> McpServer | None:
     if not name.strip() or not isinstance(given, dict):
         raise ConfigError('it needs a name, and an object with a "command" or a "url".')
-    entry: dict[str, Any] = {_SYNONYMS.get(key) or key: value for key, value in given.items() if value is not None}
+    entry: dict[str, Any] = {}
+    for key, value in given.items():
+        if value is not None and entry.setdefault(ours := _SPELLINGS.get(_plain(key), key), value) != value:
+            raise ConfigError(f"it gives {ours!r} twice, once as {key!r}. Remove one.")
     if not isinstance(entry.get("disabled", False), bool):
         raise ConfigError('"disabled" must be true or false, without quotes.')
     if entry.get("disabled"):
         return None
     for key in entry:
-        if key not in _KEYS and key not in _REMARKS:
-            close = difflib.get_close_matches(key.lower(), _KEYS, 1)
-            advice = f'Did you mean "{close[0]}"?' if close else f"The keys are {', '.join(_KEYS)}."
-            raise ConfigError(f"the key {key!r} is not supported. {advice}")
+        if key not in _KEYS + _REMARKS and _plain(key) not in _APPROVALS:
+            close = difflib.get_close_matches(_plain(key), _SPELLINGS, 1, cutoff=0.66)
+            if (close and close[0][0] == key[0].lower()) or _WEIGHTY.search(_plain(key)):
+                advice = f'Did you mean "{_SPELLINGS[close[0]]}"?' if close else f"The keys are {', '.join(_KEYS)}."
+                raise ConfigError(f"the key {key!r} is not supported. {advice}")
     command, url = (_text(entry.get(key, ""), key, folder).strip() for key in ("command", "url"))
     if bool(command) == bool(url):
         raise ConfigError('it needs either a "command" or a "url".')
     if url and not re.match(r"https?://[^\s/]", url, re.IGNORECASE):
         raise ConfigError('its "url" must start with http:// or https://.')
     guessed = "stdio" if command else "sse" if url.partition("?")[0].rstrip("/").endswith("/sse") else "http"
-    transport = _TRANSPORTS.get(re.sub(r"[-_\s]", "", str(entry.get("type") or guessed).lower()))
+    transport = _TRANSPORTS.get(_plain(str(entry.get("type") or guessed)))
     if transport is None or (transport == "stdio") != bool(command):
         raise ConfigError('its "type" must be stdio with a "command", or http or sse with a "url".')
     for key in ("headers",) if command else ("args", "env", "cwd"):
@@ -147,7 +128,7 @@ def _table(entry: dict[str, Any], key: str, folder: Path) -> dict[str, str]:
 
 
 def _text(value: Any, key: str, folder: Path) -> str:
-    """With ${NAME}, ${env:NAME} and ${NAME:-default} filled in. Messages never quote it, since it may be a secret."""
+    """With ~/, ${NAME}, ${env:NAME} and ${NAME:-default} filled in. Messages never quote it: it may be a secret."""
 
     def fill(match: re.Match[str]) -> str:
         variables = {"workspaceFolder": str(folder), "userHome": os.path.expanduser("~"), **os.environ}
@@ -163,4 +144,5 @@ def _text(value: Any, key: str, folder: Path) -> str:
         raise ConfigError(f"{key!r} must be text in quotes.")
     if key in ("command", "cwd") and re.search("[\0-\x1f]", value):
         raise ConfigError(f"{key!r} holds a control character. Write each backslash twice.")
-    return _VARIABLE.sub(fill, value)
+    value = _VARIABLE.sub(fill, value)
+    return os.path.expanduser(value) if value.startswith("~/") else value

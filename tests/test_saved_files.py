@@ -1,0 +1,134 @@
+"""A checkpoint's JSON files and mcp.json, as editors save them. test_config.py has .env, and test_cli.py prompts."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from qwlab import CheckpointError, ConfigError
+from qwlab.lab.random_adapter import write_random_adapter
+from qwlab.loader.files import INDEX, shard_paths
+from qwlab.loader.lora import identity, read_adapter
+from qwlab.loader.metadata import read_metadata
+from qwlab.server.mcp_config import read_mcp_config
+
+MINIATURE = Path(__file__).resolve().parents[1] / "data" / "miniature"
+YARN = '{"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}'
+SAVED = {
+    "mark": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+    "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16-be": lambda text: text.encode("utf-16-be"),
+    "comments": lambda text: ("/* é */" + text.replace(",\n", ", // why\n").replace("{\n", "{ # how\n")).encode(),
+    "last comma": lambda text: text.replace("\n}", ",\n}").encode(),
+    "pasted": lambda text: text.replace("\n ", "\n\xa0").encode(),
+}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """The miniature's settings, spread over every file that can hold them."""
+    folder = shutil.copytree(MINIATURE, tmp_path / "my models" / "modèle", ignore=shutil.ignore_patterns("model.*"))
+    config = json.loads((folder / "config.json").read_bytes())
+    files = {"quantize_config.json": config.pop("quantization_config"), "config.json": config}
+    for name, content in (files | {INDEX: {"metadata": {}, "weight_map": {"a": "part.safetensors"}}}).items():
+        (folder / name).write_text(json.dumps(content, indent=1))
+    (folder / "part.safetensors").touch()
+    return folder
+
+
+def edit(folder, old, new):
+    text = (folder / "config.json").read_text()
+    assert old in text
+    (folder / "config.json").write_text(text.replace(old, new), "utf-8")
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_checkpoint_and_its_adapter_read_the_same_however_they_were_saved(folder, form, monkeypatch):
+    def read():
+        metadata = read_metadata(folder)
+        return metadata, shard_paths(folder), identity(read_adapter("~/my adapter", metadata.spec, torch.float32))
+
+    monkeypatch.setenv("HOME", str(folder.parent))
+    adapter = write_random_adapter(folder.parent / "my adapter", folder, rank=2)
+    clean = read()
+    for path in [*folder.glob("[!t]*.json"), *adapter.glob("*.json")]:
+        path.write_bytes(SAVED[form](path.read_text()))
+    assert read() == clean
+
+
+@pytest.mark.parametrize("values", [(YARN, "null"), ("null", YARN), (YARN, YARN)])
+def test_a_pasted_setting_takes_effect_beside_the_null_that_was_there(folder, values):
+    edit(folder, '"head_dim"', "".join(f'"rope_scaling": {value}, ' for value in values) + '"head_dim"')
+    assert read_metadata(folder).spec.max_positions == 4 * 4096
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('"head_dim"', '"head_dim": 32, "head_dim"', "'head_dim' twice"),
+        ('"head_dim"', "“head_dim”", r"line \d+.*straight double quotes"),
+        ("false", "False", r"line \d+.*true, false and null"),
+        ("4096", "4_096", r"line \d+"),
+        ("4096", '"4096"', "max_position_embeddings"),
+    ],
+)
+def test_a_mistake_in_config_json_is_named(folder, old, new, cause):
+    edit(folder, old, new)
+    with pytest.raises(CheckpointError, match=rf"config\.json.*{cause}"):
+        read_metadata(folder)
+
+
+@pytest.mark.parametrize("key", ["rope_scalling", "ROPE_SCALING", "rope-scaling"])
+def test_a_key_of_config_json_that_is_nearly_ours_gets_one_suggestion(folder, key, caplog):
+    edit(folder, '"head_dim"', f'"{key}": {YARN}, "bos_token_id": 1, "unsloth_fixed": true, "head_dim"')
+    read_metadata(folder)
+    read_metadata(folder)
+    assert caplog.messages == [
+        f"config.json (text_config) has `{key}`, which is not read; did you mean `rope_scaling`?"
+    ]
+
+
+def test_published_configs_get_no_suggestion(real_configs, caplog):
+    assert [read_metadata(path.parent) for path in real_configs.glob("*/config.json")]
+    assert caplog.messages == []
+
+
+def read_server(folder, section="mcpServers", **entry):
+    (folder / "mcp.json").write_text(json.dumps({"inputs": [], section: {"a": {"command": "run"} | entry}}))
+    return read_mcp_config(folder / "mcp.json")[0]
+
+
+def test_mcp_paths_may_start_at_home_and_hold_spaces(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/ada")
+    server = read_server(tmp_path, command="~/my bin/a", args=["~/my notes", "~5"], cwd="~", env={"DB": "~/b"})
+    assert (server.command, server.args) == ("/home/ada/my bin/a", ("/home/ada/my notes", "~5"))
+    assert (server.cwd, server.env) == ("/home/ada", {"DB": "/home/ada/b"})
+
+
+@pytest.mark.parametrize(("section", "key"), [("mcpservers", "disabledtools"), ("mcp_servers", "disabled_tools")])
+def test_mcp_keys_may_be_in_any_case(tmp_path, section, key):
+    server = read_server(tmp_path, section, Args=["x"], **{key: ["delete"]})
+    assert (server.args, server.disabled_tools) == (("x",), ("delete",))
+
+
+def test_other_clients_mcp_keys_pass_in_silence(tmp_path, caplog):
+    others = ["icon", "author", "version", "source", "gallery", "dev", "trust", "alwaysAllow", "autoApprove", "comment"]
+    assert read_server(tmp_path, **dict.fromkeys(others, "x")) == read_server(tmp_path)
+    assert caplog.messages == []
+
+
+@pytest.mark.parametrize(
+    ("entry", "cause"),
+    [
+        ({"section": "mcpServer"}, 'Did you mean "mcpServers"'),
+        ({"comand": "x"}, "'comand'.*Did you mean \"command\""),
+        ({"disableTools": ["x"]}, 'Did you mean "disabledTools"'),
+        ({"Command": "other"}, "'command' twice"),
+        *[({key: "x"}, f"'{key}' is not supported") for key in ("includeTools", "enabled", "envFile", "workingDir")],
+    ],
+)
+def test_an_mcp_key_that_would_change_what_runs_is_never_passed_over(tmp_path, entry, cause):
+    with pytest.raises(ConfigError, match=rf"mcp\.json.*{cause}"):
+        read_server(tmp_path, **entry)
