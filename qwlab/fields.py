@@ -1,6 +1,5 @@
 """Typed reads of a checkpoint's JSON settings, so that a bad field is named rather than met later as a TypeError."""
 
-import difflib
 import logging
 import math
 from dataclasses import dataclass
@@ -22,10 +21,10 @@ class Fields:
     def has(self, key: str) -> bool:
         if self.values.get(key) is not None:
             return True
-        # Only a warning, since these files hold many keys of other programs. The first letter tells bos from eos.
-        others = {name.lower(): name for name in self.values if name != key and name[:1].lower() == key[:1]}
-        for close in difflib.get_close_matches(key, others, 1, cutoff=0.9):
-            _warn_once(f"{self.where} has `{others[close]}`, which is not read; did you mean `{key}`?")
+        for name in self.values:
+            if name != key and _is_slip(name.lower().replace("-", "_"), key):
+                # Only a warning, since these files hold many keys of other programs.
+                _warn_once(f"{self.where} has `{name}`, which is not read; did you mean `{key}`?")
         return False
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
@@ -54,6 +53,13 @@ class Fields:
     def require(self, condition: bool, key: str, reason: str) -> None:
         if not condition:
             raise CheckpointError(f"{self.where}: `{key}` is {self.values.get(key)!r}, but {reason}.")
+
+
+def _is_slip(name: str, key: str) -> bool:
+    """A letter too many, too few or out of place. A wrong one does not count: eos_token_id is beside eot_token_id."""
+    short, long = sorted((name, key), key=len)
+    one_more = len(short) > 4 and any(long[:at] + long[at + 1 :] == short for at in range(len(long)))
+    return one_more or sorted(name) == sorted(key)
 
 
 @cache

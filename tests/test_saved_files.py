@@ -80,7 +80,7 @@ def test_a_mistake_in_config_json_is_named(folder, old, new, cause):
         read_metadata(folder)
 
 
-@pytest.mark.parametrize("key", ["rope_scalling", "ROPE_SCALING", "rope-scaling"])
+@pytest.mark.parametrize("key", ["rope_scalling", "ROPE_SCALING", "rope-scaling", "rope_scaing", "rope_scailng"])
 def test_a_key_of_config_json_that_is_nearly_ours_gets_one_suggestion(folder, key, caplog):
     edit(folder, '"head_dim"', f'"{key}": {YARN}, "bos_token_id": 1, "unsloth_fixed": true, "head_dim"')
     read_metadata(folder)
@@ -92,6 +92,11 @@ def test_a_key_of_config_json_that_is_nearly_ours_gets_one_suggestion(folder, ke
 
 def test_published_configs_get_no_suggestion(real_configs, caplog):
     assert [read_metadata(path.parent) for path in real_configs.glob("*/config.json")]
+    assert caplog.messages == []
+
+
+def test_gguf_files_get_no_suggestion(caplog):
+    assert [read_metadata(path) for path in (Path(__file__).parent / "fixtures" / "llama_cpp").glob("[!s]*.gguf")]
     assert caplog.messages == []
 
 
