@@ -1,7 +1,9 @@
 """Typed reads of a checkpoint's JSON settings, so that a bad field is named rather than met later as a TypeError."""
 
+import logging
 import math
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeVar
 
 from qwlab.errors import CheckpointError
@@ -17,7 +19,13 @@ class Fields:
     where: str = "config.json"
 
     def has(self, key: str) -> bool:
-        return self.values.get(key) is not None
+        if self.values.get(key) is not None:
+            return True
+        for name in self.values:
+            if name != key and _is_slip(name.lower().replace("-", "_"), key):
+                # Only a warning, since these files hold many keys of other programs.
+                _warn_once(f"{self.where} has `{name}`, which is not read; did you mean `{key}`?")
+        return False
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
         value = self.values[key] if self.has(key) else default
@@ -45,3 +53,15 @@ class Fields:
     def require(self, condition: bool, key: str, reason: str) -> None:
         if not condition:
             raise CheckpointError(f"{self.where}: `{key}` is {self.values.get(key)!r}, but {reason}.")
+
+
+def _is_slip(name: str, key: str) -> bool:
+    """A letter too many, too few or out of place. A wrong one does not count: eos_token_id is beside eot_token_id."""
+    short, long = sorted((name, key), key=len)
+    one_more = len(short) > 4 and any(long[:at] + long[at + 1 :] == short for at in range(len(long)))
+    return one_more or sorted(name) == sorted(key)
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logging.getLogger("qwlab").warning("%s", message)
