@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from qwlab import CheckpointError, ConfigError
+from qwlab import CheckpointError, Config, ConfigError, plan
 from qwlab.lab.random_adapter import write_random_adapter
 from qwlab.loader.files import INDEX, shard_paths
 from qwlab.loader.lora import identity, read_adapter
@@ -56,6 +56,32 @@ def test_a_checkpoint_and_its_adapter_read_the_same_however_they_were_saved(fold
     for path in [*folder.glob("[!t]*.json"), *adapter.glob("*.json")]:
         path.write_bytes(SAVED[form](path.read_text()))
     assert read() == clean
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_tokenizer_reads_the_same_however_it_was_saved(folder, form):
+    def read():
+        tokenizer = read_metadata(folder).tokenizer(folder)
+        return tokenizer.encode("def café"), tokenizer.eos_ids, tokenizer.chat_templates
+
+    clean, written_by_programs = read(), ["tokenizer.json", "chat_template.jinja"]
+    for name in ["tokenizer_config.json", *written_by_programs * (form in ("mark", "utf-16", "utf-16-be"))]:
+        (folder / name).write_bytes(SAVED[form]((folder / name).read_text("utf-8")))
+    assert read() == clean
+
+
+def test_a_mistake_in_generation_config_json_is_named(folder, caplog):
+    (folder / "generation_config.json").write_text('{"temprature": 0.5, "top_p": "high"}')
+    with pytest.raises(CheckpointError, match=r"generation_config\.json: `top_p`"):
+        read_metadata(folder)
+    assert "did you mean `temperature`" in caplog.text
+
+
+def test_a_model_that_is_absent_is_traced_to_the_file_that_named_it(tmp_path, monkeypatch):
+    monkeypatch.delenv("MODEL_PATH", raising=False)
+    (tmp_path / ".env").write_text(r"MODEL_PATH=%USERPROFILE%\a")
+    with pytest.raises(CheckpointError, match=r"no folder.*MODEL_PATH is set in .*\.env"):
+        plan(Config(env_file=tmp_path / ".env"))
 
 
 @pytest.mark.parametrize("values", [(YARN, "null"), ("null", YARN), (YARN, YARN)])

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from qwlab.config import Config
-from qwlab.errors import ConfigError, DownloadError
+from qwlab.errors import CheckpointError, ConfigError, DownloadError
 from qwlab.memory import MemoryPlan
 
 if TYPE_CHECKING:
@@ -20,8 +20,11 @@ def find_model(config: Config, *, weights: bool) -> tuple[str, Path]:
 
     try:
         return config.model_path, locate(config.model_path, weights=weights)
-    except DownloadError:
-        if not config.model_is_default:
+    except CheckpointError as error:
+        if (source := config.source("model_path")) not in ("argument", "default"):
+            place = "the environment" if source == "environment" else source
+            raise type(error)(f"{error} MODEL_PATH is set in {place}.") from error
+        if not (config.model_is_default and isinstance(error, DownloadError)):
             raise
     logging.getLogger("qwlab").warning("%s cannot be downloaded, so using %s.", config.model_path, FALLBACK_MODEL)
     return FALLBACK_MODEL, locate(FALLBACK_MODEL, weights=weights)

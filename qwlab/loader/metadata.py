@@ -97,6 +97,8 @@ def parse_metadata(config: dict[str, Any], generation: dict[str, Any], quantize:
     """From the contents of config.json, generation_config.json and quantize_config.json."""
     spec, top = read_spec(config), Fields(config)
     sources = (Fields(generation, "generation_config.json"), top, text_fields(top))
+    for key in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens"):
+        sources[0].get(key, float, 0.0)  # so that a mistake names the file, and not the first request
     stop_ids = tuple(dict.fromkeys(token for source in sources for token in _eos_ids(source)))
     inline = top.section("quantization_config")
     settings = Fields(quantize | inline.values, inline.where if inline.values else "quantize_config.json")

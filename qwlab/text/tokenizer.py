@@ -4,7 +4,6 @@
 that of the class that the config names, so it only loads folders that have no such file.
 """
 
-import json
 import operator
 import re
 from collections.abc import Iterable, Sequence
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any, SupportsIndex
 
 from qwlab.errors import CheckpointError, RequestError
+from qwlab.textfile import parse_json, read_text
 
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
@@ -186,18 +186,12 @@ class Tokenizer:
             raise CheckpointError(f"The tokenizer in {self.folder} cannot be loaded: {error}") from error
 
     def _read_text(self, name: str) -> str:
-        try:
-            return (self.folder / name).read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeDecodeError) as error:
-            raise self._damaged(name, error) from error
+        return read_text(self.folder / name, CheckpointError)
 
     def _read_json(self, name: str) -> dict[str, Any]:
         if not (self.folder / name).exists():
             return {}
-        try:
-            content = json.loads(self._read_text(name))
-        except ValueError as error:
-            raise self._damaged(name, error) from error
+        content = parse_json(self._read_text(name), self.folder / name, CheckpointError)
         if not isinstance(content, dict):
             raise self._damaged(name, "it is not a JSON object")
         return content

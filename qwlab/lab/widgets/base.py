@@ -10,11 +10,15 @@ from collections.abc import Callable
 from importlib.resources import files
 from typing import Any, Self
 
-import anywidget
-from IPython import get_ipython
-from IPython.display import DisplayHandle, display
-
 from qwlab.errors import EngineError, QwlabError
+
+try:
+    import anywidget
+    from IPython import get_ipython
+    from IPython.display import DisplayHandle, display
+except ModuleNotFoundError as error:
+    advice = 'Install qwlab with its lab extra: pip install ".[lab]"'
+    raise ModuleNotFoundError(f"The widgets need {error.name}. {advice}", name=error.name) from None
 
 _OPEN: list["Widget"] = []
 # Tags for a large trait that the page only reads, with JSON.parse. ipywidgets would walk through it in Python, and
