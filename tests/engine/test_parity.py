@@ -8,8 +8,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from qwlab import EngineError
+from qwlab import Config, EngineError
 from qwlab.lab.tiny import FAMILIES, Gptq, make_tiny, read_tensors, write_tensors
+from qwlab.memory import choose_dtype
 from tests.engine.helpers import (
     EXACT,
     GREEDY,
@@ -114,7 +115,7 @@ def test_chunk_size_changes_nothing(start, overlap, chunk):
 
 def test_padding_writes_to_no_live_memory(start, overlap):
     """Steps are padded to the shapes of the CUDA graphs, and then run on the CPU."""
-    engine = start(max_num_seqs=5, prefix_cache=False)
+    engine = start(max_num_seqs=5, max_num_batched_tokens=64, prefix_cache=False)
     worker, cache = loop_of(engine).worker, loop_of(engine).scheduler.cache
     paused = [engine.create_sequence(ids(20, seed)) for seed in range(5)]
     for stream in [engine.generate(seq_id, 1, **GREEDY) for seq_id in paused]:
@@ -135,14 +136,33 @@ def test_padding_writes_to_no_live_memory(start, overlap):
     run_exact(engine, ids(17))
     assert any(shape.singles == 4 for shape in replayed)
     assert any(shape.spans and shape.tokens > 17 for shape in replayed)
+
+    replayed.clear()
+    run_exact(engine, ids(66))  # its last two tokens go on from a state
+    assert [shape.tokens for shape in replayed if shape.spans] == [16]
+
+    replayed.clear()
+    prompts = [ids(9, 1), ids(9, 2), ids(47, 3)]  # the last token of the third is read while two decode
+    for prompt, reply in zip(prompts, engine.batch(prompts, max_new_tokens=3, **EXACT), strict=True):
+        assert_exact(engine, prompt, reply)
+    assert any((step.rows, step.prompt_tokens, step.graphed) == (3, 1, True) for step in engine.trace.steps)
+    assert replayed[0].singles == 4
     assert all(map(torch.equal, before, held()))
 
 
-def test_nan_in_free_memory_does_not_leak(start, family):
+@pytest.fixture
+def nan_in_new_tensors():
+    """In this mode torch fills what `empty` and its like return: pools, tables and every op's scratch."""
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+def test_nan_in_free_memory_does_not_leak(start, family, nan_in_new_tensors):
     engine = start(family, num_gpu_blocks=8)
     worker = loop_of(engine).worker
     for tensor in (worker.pools.pages, worker.pools.states, worker.pools.rings, worker.tables.seats.bias):
-        tensor.fill_(math.nan)
+        assert tensor.isnan().all()
     run_exact(engine, ids(17), prompt_logprobs=True)
     assert run_exact(engine, ids(20), logit_bias={0: 0.0}).cached_tokens == 16
 
@@ -156,6 +176,9 @@ def test_activations_past_the_range_of_float16(start, copy_of):
     (folder / "config.json").write_text(json.dumps(settings | {"dtype": "float16"}))
     for dtype in ("auto", "bfloat16"):
         assert np.isfinite(start(folder, dtype=dtype).score(ids(20))).all()
+    for accelerated in (False, True):
+        dtype = choose_dtype(Config(model_path=folder, env_file=False), 2**20, accelerated)
+        assert torch.finfo(getattr(torch, dtype)).max > 1e30
     with pytest.raises(EngineError, match="not finite.*bfloat16"):
         start(folder, dtype="float16").complete(ids(20))
 
