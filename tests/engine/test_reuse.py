@@ -1,6 +1,7 @@
 """Batching, cache hits, preemption and forks change nothing. Each test also shows that they happened."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -48,11 +49,21 @@ def test_no_hit_passes_the_last_snapshot(start, family):
     assert run_exact(engine, b).cached_tokens == (0 if hybrid else 48)
 
 
+@pytest.fixture(params=["published", "miniature"])
+def thinking_template(request):
+    """Qwen3.5's own where it is at hand, and one in the repository that also drops the thinking of earlier turns."""
+    if request.param == "miniature":
+        return Path(__file__).parents[2] / "data" / "miniature" / "chat_template.jinja"
+    return request.getfixturevalue("real_configs") / "Qwen3.5-35B-A3B-GPTQ-Int4" / "chat_template.jinja"
+
+
 @pytest.mark.parametrize("session_id", [None, "s"])
-def test_later_turns_hit_through_the_real_template(start, copy_of, real_configs, session_id):
+def test_later_turns_hit_though_the_template_drops_thinking(start, copy_of, thinking_template, session_id):
     folder = copy_of()
-    shutil.copy(real_configs / "Qwen3.5-35B-A3B-GPTQ-Int4" / "chat_template.jinja", folder)
-    engine, chat, hit = start(folder), [user("word " * 20)], 0
+    shutil.copy(thinking_template, folder)
+    engine, chat, hit = start(folder), [user("word " * 20 + "Why not?")], 0
+    # The first prompt's own last snapshot takes in "<think>", so only the one at the end of its message can serve.
+    assert len(render_chat(engine.tokenizer, chat, thinking=True).tokens) == 8 * 16 + 1
     for turn in range(3):
         prompt = render_chat(engine.tokenizer, chat, thinking=True).tokens
         reply = engine.chat(chat, thinking=True, session_id=session_id, max_new_tokens=20, **EXACT)
@@ -99,6 +110,12 @@ def test_a_request_that_can_never_fit_is_refused_and_the_others_go_on(start, fam
     assert (len(reply.tokens), reply.finish_reason) == (4, "length")
     assert_exact(engine, ids(60), reply)
     assert len(engine.score(ids(64))) == 63
+
+
+def test_a_length_limit_above_the_pool_is_refused_at_the_start(start):
+    """Or a request between the two would pass the door and wait for ever."""
+    with pytest.raises(BudgetError, match="MAX_SEQUENCE_LENGTH is 128.*only 64 tokens"):
+        start(num_gpu_blocks=4, max_sequence_length=128)
 
 
 def test_a_preempted_sequence_resumes_with_the_same_tokens(start, family):
