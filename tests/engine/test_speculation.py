@@ -68,6 +68,7 @@ def test_the_state_holds_the_accepted_drafts_and_no_others(start, script):
     script(drafting, prompt + tokens, [0, None, 3, None, 1, None, 2, None])
     assert list(drafting.generate(second, 15, **GREEDY)) == tokens
     assert accepted(drafting) == [0, 3, 1, 2]
+    assert [step.drafts for step in drafting.trace.steps] == [0, *[3, 0] * 4]
     torch.testing.assert_close(held(drafting, second), held(plain, first), rtol=0, atol=1e-5)
 
 
@@ -89,9 +90,14 @@ def test_nothing_leaks_from_an_accepted_run_after_its_end(start, script, family,
     whole = engine.complete(prompt, max_new_tokens=8, **letters)
     script(engine, prompt + whole.tokens, [3, 3])
     engine.trace.clear()
-    ending = {"id": {"stop_token_ids": [whole.tokens[2]]}, "text": {"stop": whole.text[2]}, "limit": {}}[end]
-    reply = engine.complete(prompt, max_new_tokens=3 if end == "limit" else 8, **letters, **ending)
-    assert accepted(engine) == [3 if end == "text" else 1]
+    # The round is tokens 1 to 4. It holds both a stop and the limit, and the earlier of the two decides.
+    ending = {
+        "id": {"stop_token_ids": [whole.tokens[2]], "max_new_tokens": 4},
+        "text": {"stop": whole.text[2], "max_new_tokens": 4},
+        "limit": {"stop_token_ids": [whole.tokens[3]], "stop": whole.text[4], "max_new_tokens": 3},
+    }[end]
+    reply = engine.complete(prompt, **letters, **ending)
+    assert accepted(engine) == [2 if end == "text" else 1]
     assert (reply.tokens, reply.finish_reason) == (whole.tokens[:3], "length" if end == "limit" else "stop")
     assert reply.text == whole.text[: 3 if end == "limit" else 2]
     assert len(reply.logprobs) == len(reply.top_logprobs) == 3
@@ -105,13 +111,16 @@ def test_sampling_is_unbiased_whatever_is_drafted(start, monkeypatch):
     loop_of(engine).scheduler.break_even = 0
     for seed, weights in enumerate([(0.1, 0.1, 0.8), (1, 0, 0)]):
         monkeypatch.setattr(Drafter, "propose", lambda *_, weights=weights: draw.choices(range(3), weights, k=3))
+        engine.trace.clear()
         replies = []
         for first in range(0, 40, 8):
             items = [{"prompt": [5], "seed": 100 * seed + first + row} for row in range(8)]
             replies += engine.batch(items, max_new_tokens=250, temperature=1, logit_bias=bias, progress=False)
         counts = Counter(token for reply in replies for token in reply.tokens)
         assert [counts[token] / 10_000 for token in range(3)] == pytest.approx(target, abs=0.015)
-    assert sum(accepted(engine)) > 4000
+        # A draft is kept as often as two independent draws agree, and the next only after it.
+        agree, rounds = np.dot(target, weights), sum(step.rows for step in engine.trace.steps if step.drafts)
+        assert sum(accepted(engine)) / rounds == pytest.approx(agree + agree**2 + agree**3, rel=0.1)
 
 
 @pytest.mark.parametrize("kind", ["mtp", "ngram"])
