@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from qwlab import EngineError
+from qwlab.engine.drafts import Drafter
 from qwlab.lab.tiny import CHAT_TEMPLATE, TURN_END
 from qwlab.text.chat import render_chat
 from tests.engine.fake import FakeWorker, expected
@@ -56,13 +57,15 @@ def test_the_pieces_join_to_the_whole_reply(start, copy_of, said, options, reaso
     assert [piece.finish_reason for piece in pieces] == [None] * (len(whole.tokens) - 1) + [reason]
 
 
-@pytest.mark.parametrize(("phase", "steps"), [("waiting", 2), ("prefill", 2), ("decode", 5)])
+@pytest.mark.parametrize(("phase", "steps"), [("waiting", 2), ("prefill", 2), ("decode", 5), ("verify", 6)])
 @pytest.mark.parametrize("call", ["generate", "stream", "complete", "batch", "beam_search"])
-def test_ctrl_c_stops_the_work_and_the_next_call_is_right(start, phase, steps, call):
-    engine, prompt = start(max_num_seqs=1, max_num_batched_tokens=24), ids(50)
+def test_ctrl_c_stops_the_work_and_the_next_call_is_right(start, monkeypatch, phase, steps, call):
+    monkeypatch.setattr(Drafter, "propose", lambda *_: [1, 2, 3])
+    speculation = "ngram" if phase == "verify" else "off"
+    engine, prompt = start(max_num_seqs=1, max_num_batched_tokens=24, speculation=speculation), ids(50)
     other = engine.stream(ids(9, 1), max_new_tokens=5 * (phase == "waiting"), **GREEDY)
     on_submit(engine, steps, lambda: signal.raise_signal(signal.SIGINT))
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt) as caught:  # kept, as a notebook keeps it, so no iterator is collected
         match call:
             case "generate":
                 list(engine.generate(engine.create_sequence(prompt), 50, **GREEDY))
@@ -76,9 +79,11 @@ def test_ctrl_c_stops_the_work_and_the_next_call_is_right(start, phase, steps, c
                 engine.beam_search(prompt)
     status = engine.status()
     assert engine.trace.count("step") <= steps and (status.running, status.waiting) == (phase == "waiting", 0)
+    assert bool(engine.trace.steps[-1].drafts) == (phase == "verify" and call != "beam_search")  # beams never draft
     assert sum(len(piece.tokens) for piece in other) == 5 * (phase == "waiting")
     assert_idle(engine)
     run_exact(engine, prompt, 2)
+    del caught
 
 
 def test_an_interrupted_batch_hands_over_what_it_has(start):

@@ -13,8 +13,9 @@ import time
 import aiohttp
 import pytest
 
+from qwlab.engine.drafts import Drafter
 from tests.engine.fake import expected
-from tests.engine.helpers import GREEDY, assert_idle, ids, user
+from tests.engine.helpers import GREEDY, assert_idle, ids, loop_of, user
 from tests.server.helpers import CHAT, TEXT, VOCAB, ask, events, metric, read, refusal, send, until
 from tests.server.test_guards import BAD
 
@@ -46,18 +47,21 @@ def pause_at(worker, wanted):
 
 
 @pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
-@pytest.mark.parametrize("phase", ["prefill", "decode"])
-def test_a_client_that_leaves_stops_its_work(serve, phase, stream):
-    served, prompt = serve(settings={"max_num_batched_tokens": 64}), ids(600)
-    position = {"prefill": 128, "decode": 610}[phase]
+@pytest.mark.parametrize("phase", ["prefill", "decode", "verify"])
+def test_a_client_that_leaves_stops_its_work(serve, monkeypatch, phase, stream):
+    monkeypatch.setattr(Drafter, "propose", lambda *_: [1, 2, 3])
+    settings = {"max_num_batched_tokens": 64, "speculation": "ngram" if phase == "verify" else "off"}
+    served, prompt = serve(settings=settings), ids(600)
+    loop_of(served.engine).scheduler.break_even = 0
+    position = 128 if phase == "prefill" else 610
     reached, go, later = pause_at(served.worker, lambda step: step.rows[0].start >= position)
     connection = send(served.port, TEXT, IDS | {"prompt": prompt, "max_tokens": 1000, "n": 2, "stream": stream})
     assert reached.wait(60)
     connection.close()
     until(lambda: metric(served.port, "requests_total", status="499"))
     go.set()
-    until(lambda: metric(served.port, "sequences_total", reason="abort") == {"prefill": 1, "decode": 2}[phase])
-    assert len(later) <= 2
+    until(lambda: metric(served.port, "sequences_total", reason="abort") == (1 if phase == "prefill" else 2))
+    assert len(later) <= 2 and bool(served.engine.trace.steps[-1].drafts) == (phase == "verify")
     assert_idle(served.engine)
     assert tokens_of(ask(served.port, TEXT, IDS | {"prompt": prompt}).text) == right(prompt, 16)
 
