@@ -7,14 +7,18 @@ import sys
 import threading
 import tracemalloc
 import weakref
+from contextlib import nullcontext
 
 import pytest
+import torch
 
 from qwlab.engine import trace
 from qwlab.lab.tiny import make_tiny
 from qwlab.memory import SCORE_SLICE
+from qwlab.ops import TORCH
 from tests.engine.fake import IdleWorker
-from tests.engine.helpers import GREEDY, HYBRID, PLAIN, ids, loop_of, user
+from tests.engine.helpers import GREEDY, HYBRID, PLAIN, ids, loop_of, pretend_graphs, user
+from tests.engine.test_speculation import MINIATURE
 
 
 def test_logits_exist_for_one_row_or_one_slice(start, tmp_path):
@@ -26,6 +30,41 @@ def test_logits_exist_for_one_row_or_one_slice(start, tmp_path):
     assert rows == [1]
     assert len(engine.score(ids(2048))) == 2047 == sum(rows[1:])
     assert max(rows) == SCORE_SLICE
+
+
+@pytest.mark.kernels
+@pytest.mark.skipif(torch.cuda.is_available(), reason="stands in for a GPU, through Triton's interpreter")
+def test_warming_up_reaches_every_kernel_that_requests_do(start, monkeypatch):
+    """Start-up measures its memory after the warm-up, so a kernel that came later would be outside the budget."""
+    interpreter, launched = pytest.importorskip("triton.runtime.interpreter"), set()
+
+    def note(kernel, *arguments, grid, warmup, **options):
+        launched.add((kernel.fn.__name__, *sorted((name, value) for name, value in options.items() if name.isupper())))
+
+    def with_the_twins_result(name, op, *arguments, **options):
+        op(*arguments, **options)
+        return getattr(TORCH, name)(*arguments, **options)
+
+    monkeypatch.setattr(interpreter.InterpretedFunction, "run", note)
+    engine = start(MINIATURE, kernels="triton", speculation="mtp", max_num_seqs=5, max_num_batched_tokens=96)
+    worker = loop_of(engine).worker
+    worker.ops = worker.ops.wrapped(with_the_twins_result)
+    with monkeypatch.context() as patch:
+        patch.setattr(worker, "on_gpu", True)
+        patch.setattr(worker.model.comm, "capturable", False)
+        for context in ("_running", "_in_workspace"):
+            patch.setattr(worker, context, nullcontext)
+        worker.warm_up()
+    warmed, replayed = launched.copy(), pretend_graphs(engine)
+
+    launched.clear()
+    loop_of(engine).scheduler.break_even = 0
+    items = [{"prompt": ids(length, length), "max_new_tokens": 2 + length % 7} for length in (1, 2, 17, 65, 130)]
+    engine.batch(items, temperature=1, seed=0, top_k=5, presence_penalty=1, progress=False)
+    engine.complete(ids(17), max_new_tokens=6, prompt_logprobs=True, **GREEDY)
+    assert any(shape.width > 1 for shape in replayed) and not all(step.graphed for step in engine.trace.steps)
+    assert len({name for name, *_ in launched}) >= 15
+    assert launched <= warmed
 
 
 def test_snapshots_stay_within_their_bytes(start, overlap):
