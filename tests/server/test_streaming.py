@@ -30,6 +30,7 @@ CASES = {
     "glm call": (f"put\n{json.dumps(TYPED[1])}", TOOLS, ("", "", [TYPED], "tool_calls")),
     "llama call": (IN_JSON.replace("arguments", "parameters"), TOOLS, ("", "", [TYPED], "tool_calls")),
     "cut call": (PUT[:50], TOOLS, (PUT[:50], "", [], "length")),
+    "cut second call": (call("now") + PUT[:20], TOOLS, (PUT[:20], "", [("now", {})], "length")),
 }
 
 
