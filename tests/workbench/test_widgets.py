@@ -73,6 +73,40 @@ def test_stop_works_in_the_middle_of_a_prompt(widgets, engine, monkeypatch):
     assert (reply.finish_reason, reply.tokens, engine.trace.count("step")) == ("abort", [], 2)
 
 
+def test_a_real_kernel_hears_stop_during_a_reply_and_keeps_it_out_of_other_cells(widgets, tiny, tmp_path):
+    kernel, client = pytest.importorskip("jupyter_client.manager").start_new_kernel(cwd=str(tmp_path))
+
+    def run(code):
+        """All that the cell shows."""
+        messages = []
+        assert client.execute_interactive(code, output_hook=messages.append, timeout=120)["content"]["status"] == "ok"
+        shown = [each["content"] for each in messages if each["msg_type"] in ("stream", "display_data")]
+        return "".join(content.get("text") or str(content["data"]) for content in shown)
+
+    try:
+        run(f"""import time
+from qwlab import Config, InferenceEngine
+from qwlab.lab import widgets
+engine = InferenceEngine(Config(env_file=False, model_path={str(tiny)!r}, device="cpu")).initialize()
+chat = widgets.Chat(engine, max_new_tokens=10_000, logit_bias={{{HOSTILE_ID}: 100}})""")
+        comm_id = run("print(end=chat.model_id)")
+
+        def click(**content):
+            message = {"comm_id": comm_id, "data": {"method": "custom", "content": content}}
+            client.shell_channel.send(client.session.msg("comm_msg", message))
+
+        click(type="ask", question="Hi")
+        busy = "while engine.trace.count('step') < 5: time.sleep(0.01)\nprint(end=str(engine.status().running))"
+        assert run(busy) == "1"
+        click(type="stop")
+        steps = int(run("print(engine.trace.count('step'))"))
+        reason, last = run("print(chat.wait().replies[0].finish_reason, engine.trace.count('step'))").split()
+        assert reason == "abort" and int(last) <= steps + 2
+    finally:
+        client.stop_channels()
+        kernel.shutdown_kernel(now=True)
+
+
 def test_the_token_that_a_stop_overtakes_is_shown_too(widgets, engine, monkeypatch):
     chat = widgets.Chat(engine, logit_bias={HOSTILE_ID: 100})
     after_steps(engine, monkeypatch, 3, chat.stop)
