@@ -96,6 +96,9 @@ def test_ranks_sample_alike_whatever_their_global_seeds(start, hybrid):
     tokens = engine.complete(ids(9), **options).tokens
     first, second = loop_of(engine).worker.each(inside.cursors)
     assert first == second
+    assert len(engine.complete(ids(9), **options | {"seed": None}).tokens) == 50  # a step compares the ranks' tokens
+    first, second = loop_of(engine).worker.each(inside.cursors)
+    assert first == second
     with open_engine(hybrid) as alone:
         assert tokens == alone.complete(ids(9), **options).tokens
 

@@ -9,6 +9,7 @@ from qwlab import Config, ConfigError, InferenceEngine, RequestError, plan
 from qwlab.lab import plots, ranks
 from qwlab.lab.ranks import answer, compare_answers, plan_preset, two_ranks
 from qwlab.lab.stored import Conditions
+from tests.engine.helpers import loop_of
 
 LARGE = "Qwen3.5-35B-A3B-GPTQ-Int4"
 
@@ -41,9 +42,11 @@ def test_two_small_cards_hold_what_one_does_not():
         plan_preset("../other")
 
 
-def test_two_ranks_are_drawn_and_agree_with_one(engine):
+def test_two_ranks_are_drawn_and_agree_with_one_and_end_with_their_engine(engine):
     with InferenceEngine(two_ranks(engine.config)) as split:
         answers, ax, devices = answer(split, ["Hi"], 6), plots.plot_ranks(split), split.memory().devices
+        processes = loop_of(split).worker.processes  # held, as a kept stream would, so that only closing can end them
+    assert [child.poll() is not None for child in processes.children] == [True, True] and not processes.folder.exists()
     assert answers.conditions.machine == f"{Conditions.of(engine).machine}: 2 ranks over gloo"
     drawn = [sum(bar.get_width() for bar in ax.patches if round(bar.get_center()[1]) == rank) for rank in (0, 1)]
     assert drawn == pytest.approx([device.total_bytes / 2**20 for device in devices])
