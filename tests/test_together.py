@@ -7,6 +7,7 @@ from collections import Counter
 from functools import cache
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -22,8 +23,18 @@ from tests.engine.helpers import GREEDY, assert_idle, ids, loop_of, open_engine,
 from tests.formats.test_fp8 import make_pair
 
 GGUF = Path(__file__).parent / "fixtures" / "llama_cpp"
-FORMATS = ("plain", "gptq", "gguf", "int4", "fp8", "int8")
-DRAWS, LONGEST = 14, 64
+SEED, DRAWS, LONGEST = 2, 12, 64
+# The features, and how often each of their values comes up.
+DECKS = {
+    "family": [*FAMILIES, "qwen3_5_moe", "qwen3_5"],
+    "form": ["plain", "gptq", "gguf", "int4", "fp8", "int8"],
+    "ranks": [1, 1, 1, 1, 2],
+    "chunk": [4, 5, 13, 32, 512],
+    "cache": [True, True, True, False],
+    "speculation": ["off", "ngram", "mtp", "mtp"],  # a checkpoint with no draft head gets ngram
+    "adapter": [True, True, False],
+    "pressure": [True, True, False],  # a pool that holds one longest sequence, or eight
+}
 AGAIN = {"max_new_tokens": 2, "probes": None, "steer": None, "prompt_logprobs": False}  # may read the cache
 
 
@@ -60,17 +71,33 @@ def checkpoint(tmp_path_factory):
     return checkpoint
 
 
-def draw_settings(draw, drafts):
-    page_size, chunk = draw.choice([4, 16]), draw.choice([4, 5, 13, 32, 512])
+def deal(seed, count):
+    """Each feature comes from a shuffled deck of its own, so that a few mixes hold every value and any can meet."""
+    draw = random.Random(seed)
+    decks = [draw.sample((deck * count)[:count], count) for deck in DECKS.values()]
+    mixes = [
+        SimpleNamespace(seed=draw.getrandbits(32), **dict(zip(DECKS, hand, strict=True)))
+        for hand in zip(*decks, strict=True)
+    ]
+    for mix in mixes:
+        if mix.speculation == "mtp" and (mix.form == "gguf" or not mix.family.startswith("qwen3_5")):
+            mix.speculation = "ngram"
+        if mix.form == "gguf" and mix.family.endswith("moe"):
+            mix.ranks = 1  # those files' experts are one group wide, and splitting them is refused
+    return mixes
+
+
+def draw_settings(draw, mix):
+    page_size = draw.choice([4, 16])
     return {
         "block_size": page_size,
-        "num_gpu_blocks": draw.choice([1, 1, 8]) * LONGEST // page_size,
+        "num_gpu_blocks": (1 if mix.pressure else 8) * LONGEST // page_size,
         "high_watermark": draw.choice([0.9, 1]),
-        "max_num_batched_tokens": chunk,
-        "max_num_seqs": min(draw.choice([1, 3, 5, 9]), chunk),
-        "prefix_cache": draw.random() < 0.8,
+        "max_num_batched_tokens": mix.chunk,
+        "max_num_seqs": min(draw.choice([1, 3, 5, 9]), mix.chunk),
+        "prefix_cache": mix.cache,
         "max_snapshots": draw.choice([1, 8]),
-        "speculation": draw.choice(["off", "ngram", drafts, drafts]),
+        "speculation": mix.speculation,
         "draft_vocab_size": draw.choice([122, 10**6]),
         "overlap": draw.random() < 0.7,
     }
@@ -80,7 +107,8 @@ def draw_options(draw, engine):
     """A random model repeats itself, and so accepts drafts, once it has only a few letters to choose from."""
     spec, letters = engine.model.spec, [engine.tokenizer.encode(letter)[-1] for letter in "xyz"]
     options = {"seed": draw.randrange(99), "temperature": draw.choice([0, 1]), "ignore_eos": True}
-    options |= {"logit_bias": dict.fromkeys(letters[: draw.choice([2, 3])], 30), "adapter": draw.choice([None, "a"])}
+    options |= {"logit_bias": dict.fromkeys(letters[: draw.choice([2, 3])], 30)}
+    options |= {"adapter": draw.choice([None, *engine.list_adapters()])}
     extras = [
         {"stop": ["xyx", "zy", "yyyyy"]},
         {"stop_token_ids": letters[2:]},
@@ -141,40 +169,49 @@ def assert_alike(got, wanted):
         np.testing.assert_allclose(got.probes["hidden"].values, wanted.probes["hidden"].values, rtol=0, atol=1e-4)
 
 
-def compare(seed, checkpoint, start_ranks):
-    """One draw. Returns what happened in it."""
-    draw, family, form = random.Random(seed), list(FAMILIES)[seed % len(FAMILIES)], FORMATS[seed % len(FORMATS)]
-    quantize = form if form.startswith("int") else None
-    path, adapter = checkpoint(family, "plain" if quantize else form)
+def compare(mix, checkpoint, start_ranks):
+    """Returns what happened in the run."""
+    draw, quantize = random.Random(mix.seed), mix.form if mix.form.startswith("int") else None
+    path, adapter = checkpoint(mix.family, "plain" if quantize else mix.form)
     model = {"quantize": quantize, "max_sequence_length": LONGEST}
-    settings = draw_settings(draw, "mtp" if family.startswith("qwen3_5") and form != "gguf" else "ngram")
-    ranks, padded = seed % 10 == 1, draw.random() < 0.7
-    print(seed, family, form, settings, f"{ranks=} {padded=}")
+    settings, padded = draw_settings(draw, mix), draw.random() < 0.7
+    print(mix, settings, f"{padded=}")
 
-    with open_engine(path, prefix_cache=False, max_num_seqs=1, **model) as plain:
-        plain.add_adapter("a", adapter)
-        wanted_replies, wanted_tokens = work(plain, seed)
+    with open_engine(path, prefix_cache=False, max_num_seqs=1, speculation="off", **model) as plain:
+        if mix.adapter:
+            plain.add_adapter("a", adapter)
+        wanted_replies, wanted_tokens = work(plain, mix.seed)
+        assert not any(reply.cached_tokens for reply in wanted_replies[:8]) and not plain.trace.count("preempt")
 
-    engine, replayed = (start_ranks if ranks else open_engine)(path, **model, **settings), []
-    engine.add_adapter("a", adapter)
+    engine, replayed = (start_ranks if mix.ranks > 1 else open_engine)(path, **model, **settings), []
+    if mix.adapter:
+        engine.add_adapter("a", adapter)
     loop_of(engine).scheduler.break_even = draw.choice([0, 0.9])
-    if not ranks:
+    if mix.ranks == 1:
         for pool in (pools := loop_of(engine).worker.pools).pages, *pools.slots:
             pool.fill_(math.nan)
         replayed = pretend_graphs(engine) if padded else []
-    replies, tokens = work(engine, seed)
+    replies, tokens = work(engine, mix.seed)
     for got, wanted in zip(replies, wanted_replies, strict=True):
         assert_alike(got, wanted)
     assert tokens == wanted_tokens
     assert_idle(engine)
+    assert (len(engine.memory().devices), engine.status().speculation) == (mix.ranks, mix.speculation)
 
-    accepted = sum(step.new_tokens - step.drafts // 3 for step in engine.trace.steps if step.drafts)
+    steps = engine.trace.steps
+    assert max(step.prompt_tokens for step in steps) <= mix.chunk
+    accepted = sum(step.new_tokens - step.rows for step in steps if step.drafts and step.new_tokens > step.rows)
+    hits = sum(reply.cached_tokens > 0 for reply in replies[:8])  # the rest are a session's, which need no prefix cache
+    events = {"hit": hits, "preemption": engine.trace.count("preempt"), "accepted draft": accepted}
+    settings = {"on two ranks": mix.ranks > 1, "with a recurrent state": mix.family.startswith("qwen3_5")}
+    settings |= {"beside an adapter": mix.adapter, "on quantised weights": mix.form != "plain"}
     return Counter(
-        {
-            "hit": sum(reply.cached_tokens > 0 for reply in replies),
-            "preemption": engine.trace.count("preempt"),
-            f"accepted {settings['speculation']} draft": accepted,
-            "accepted draft on two ranks": accepted * ranks,
+        {f"{event} {where}": count * holds for event, count in events.items() for where, holds in settings.items()}
+        | {f"accepted {kind} draft": accepted * (mix.speculation == kind) for kind in ("ngram", "mtp")}
+        | {
+            "hit, preemption and accepted draft in one run": all(events.values()),
+            "rejected draft": sum(step.rows + step.drafts > step.new_tokens for step in steps if step.drafts),
+            "full chunk": sum(step.prompt_tokens == mix.chunk for step in steps),
             "padded round with an adapter": sum(shape.width > 1 and shape.adapted for shape in replayed),
             "padded steered step": sum(shape.steered for shape in replayed),
         }
@@ -182,8 +219,8 @@ def compare(seed, checkpoint, start_ranks):
 
 
 def test_any_mix_of_features_gives_the_plain_tokens(checkpoint, start):  # noqa: F811
-    seen = Counter()
-    for seed in range(DRAWS):
-        seen.update(compare(seed, checkpoint, start))
-    assert {kind for kind, count in seen.items() if not count} <= {"accepted off draft"}, seen
-    assert seen["accepted mtp draft"] and seen["accepted ngram draft"], seen
+    mixes, seen = deal(SEED, DRAWS), Counter()
+    assert {name: {getattr(mix, name) for mix in mixes} for name in DECKS} == {n: set(d) for n, d in DECKS.items()}
+    for mix in mixes:
+        seen.update(compare(mix, checkpoint, start))
+    assert [kind for kind, count in seen.items() if not count] == [], seen
