@@ -52,6 +52,14 @@ def brief(monkeypatch):
 
 
 @pytest.fixture
+def short_text(brief, monkeypatch, tmp_path):
+    """Sense is judged only on the whole of the bundled text, and its start is enough to tell nonsense by."""
+    text = files("qwlab.lab").joinpath("check_text.txt").read_text("utf-8")
+    (tmp_path / "check_text.txt").write_text(" ".join(text.split(" ")[:50]), "utf-8")
+    monkeypatch.setattr(check, "files", lambda package: tmp_path)
+
+
+@pytest.fixture
 def rewritten(smollm2, tmp_path):
     def rewrite(tensors, gptq=None):
         folder = shutil.copytree(smollm2, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
@@ -83,7 +91,7 @@ def test_real_weights_in_four_bits_pass_with_the_perplexity_of_transformers(brie
     assert figure(result, "perplexity, fast path").value == pytest.approx(expected, rel=1e-3)
 
 
-def test_a_wrong_zero_point_is_caught(brief, rewritten, quantised):
+def test_a_wrong_zero_point_is_caught(short_text, rewritten, quantised):
     result = checked(rewritten(quantised, replace(ASYMMETRIC, v2=True)))
     assert "60 of 60 layers are off centre" in result.problems[0] and "nonsense" in result.problems[1]
 
@@ -94,16 +102,18 @@ def test_a_wrong_zero_point_in_one_layer_is_named(brief, rewritten, quantised):
     assert "1 of 60 layers are off centre, first in blocks.15.ffn" in result.problems[0]
 
 
-def test_a_wrong_norm_offset_is_caught(brief, rewritten, smollm2):
+def test_a_wrong_norm_offset_is_caught(short_text, rewritten, smollm2):
     tensors = {name: tensor - 1 if "norm" in name else tensor for name, tensor in read_tensors(smollm2).items()}
     assert "nonsense" in checked(rewritten(tensors)).problems[0]
 
 
-def test_a_faulty_layer_of_real_weights_is_named(brief, smollm2, monkeypatch):
+def test_a_faulty_layer_of_real_weights_is_named(short_text, smollm2, monkeypatch):
     with load(smollm2) as engine:
         faulty = engine.model.blocks[17].mixer.weights
         break_op(engine, monkeypatch, "rotate_and_store", lambda q, _, weights, *__: weights is faulty and q.mul_(1.1))
-        result = run_check(engine, tokens=32)
+        result = run_check(engine)
+    sense = figure(result, "perplexity, plain torch")
+    assert sense.value < sense.limit  # so the short text is no nonsense to sound weights
     assert "is blocks.17.mixer (attention), in prefill and decode and batch" in result.problems[0]
     assert [layer.name for layer in result.layers.layers if max(layer.errors.values()) > 1e-4] == ["blocks.17.mixer"]
 

@@ -25,6 +25,7 @@ from tests.engine.helpers import (
     assert_exact,
     ids,
     loop_of,
+    open_engine,
     pretend_graphs,
     run_exact,
 )
@@ -123,20 +124,27 @@ def test_sampling_is_unbiased_whatever_is_drafted(start, monkeypatch):
         assert sum(accepted(engine)) / rounds == pytest.approx(agree + agree**2 + agree**3, rel=0.1)
 
 
-@pytest.mark.parametrize("kind", ["mtp", "ngram"])
-@pytest.mark.parametrize("graphs", [False, True], ids=["eager", "padded"])
-def test_a_batch_on_the_miniature_gets_the_plain_tokens_in_fewer_steps(start, overlap, kind, graphs):
+@pytest.fixture(scope="module")
+def plain_batch():
+    """Items for the miniature, and its replies with no drafts."""
     styles = [{"temperature": 0}, {"top_k": 20, "top_p": 0.95, "temperature": 0.5, "presence_penalty": 0.5}]
     items = [
         {"prompt": text * 3, "seed": row, "max_new_tokens": 44 - 3 * row, **styles[row % 2]}
         for row, text in enumerate(PROMPTS[:3])
     ]
-    plain, engine = start(MINIATURE), start(MINIATURE, speculation=kind, num_gpu_blocks=7, high_watermark=1)
+    with open_engine(MINIATURE) as plain:
+        return items, plain.batch(items, logprobs=2, progress=False)
+
+
+@pytest.mark.parametrize("kind", ["mtp", "ngram"])
+@pytest.mark.parametrize("graphs", [False, True], ids=["eager", "padded"])
+def test_a_batch_on_the_miniature_gets_the_plain_tokens_in_fewer_steps(start, plain_batch, overlap, kind, graphs):
+    (items, plain), engine = plain_batch, start(MINIATURE, speculation=kind, num_gpu_blocks=7, high_watermark=1)
     loop_of(engine).scheduler.break_even = 0
     for pool in (pools := loop_of(engine).worker.pools).pages, *pools.slots:
         pool.fill_(math.nan)
     replayed = pretend_graphs(engine) if graphs else []
-    for wanted, got in zip(*(each.batch(items, logprobs=2, progress=False) for each in (plain, engine)), strict=True):
+    for wanted, got in zip(plain, engine.batch(items, logprobs=2, progress=False), strict=True):
         assert got.tokens == wanted.tokens
         assert [list(top) for top in got.top_logprobs] == [list(top) for top in wanted.top_logprobs]
         np.testing.assert_allclose(got.logprobs, wanted.logprobs, rtol=0, atol=1e-4)
