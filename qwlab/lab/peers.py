@@ -33,7 +33,8 @@ def start_vllm(folder: Path, hybrid: bool) -> tuple[Runner, dict[str, Any]]:
 
     weight_utils.initialize_single_dummy_weight = _random_weight
     # A fixed cache, large enough that no case is preempted, lets it start on a card that is not empty.
-    settings: dict[str, Any] = {"max_num_seqs": 256, "kv_cache_memory_bytes": 30 << 30, "gpu_memory_utilization": 0.2}
+    cache = (23 if hybrid else 30) << 30
+    settings: dict[str, Any] = {"max_num_seqs": 256, "kv_cache_memory_bytes": cache, "gpu_memory_utilization": 0.2}
     settings["max_model_len"] = 252_000 if hybrid else 4096
     if hybrid:
         settings |= {"language_model_only": True, "gdn_prefill_backend": "triton", "max_num_batched_tokens": 16_384}
