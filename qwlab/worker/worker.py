@@ -1,5 +1,6 @@
 """One device's model, pools and graphs. `submit` never waits for a GPU; `collect` does."""
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -25,6 +26,7 @@ from qwlab.worker.pools import Pools
 from qwlab.worker.probes import Job, Prober
 from qwlab.worker.seats import SeatTables, download, upload
 from qwlab.worker.speculate import Speculator
+from qwlab.worker.threads import FewThreads
 
 
 @dataclass
@@ -56,6 +58,7 @@ class Worker:
         self._chosen = torch.zeros(lines, 2, dtype=torch.int32, device=self.device)
         self._speculator = Speculator(model, self.pools, self.tables.seats, plan)
         self._prober = Prober(model, self.pools, self.tables.seats)
+        self._threads = FewThreads(2 if self.on_gpu else math.inf)  # the loader's, and a server's or a widget's
         self.graphs: Graphs | None = None
         self.spare_bytes: int | None = None  # what a GPU's budget has left after start-up
         if self.on_gpu:
@@ -88,7 +91,7 @@ class Worker:
         """All of them, by slot; no step may be in flight. Returns the bytes that they take."""
         with self._running():
             nbytes = install_banks(self.model, adapters, self.spare_bytes)
-        self.banks_changed()
+        self._threads.run(self.banks_changed)
         return nbytes
 
     def banks_changed(self) -> None:
@@ -101,6 +104,9 @@ class Worker:
 
     def submit(self, step: Step, eager: Ops | None = None) -> Pending:
         """With `eager`, run those ops and no graph, so that hooks fire and may keep what they see."""
+        return self._submit(step, eager) if eager else self._threads.run(self._submit, step)
+
+    def _submit(self, step: Step, eager: Ops | None = None) -> Pending:
         order = sorted(range(len(step.rows)), key=lambda index: not is_single(step.rows[index]))
         rows, pending = [step.rows[index] for index in order], Pending(step.rows, order)
         inputs, ops, started = flatten(rows), eager or self.ops, time.perf_counter()
@@ -164,6 +170,7 @@ class Worker:
         """Drop every tensor, whoever still refers to this object."""
         if self.on_gpu:
             torch.cuda.synchronize(self.device)
+        self._threads.close()
         vars(self).clear()
         release_memory()
 
