@@ -29,8 +29,8 @@ def used_bytes():
 
 
 @contextmanager
-def limited(folder, gib, **settings):
-    """An engine whose memory is sampled from before it loads until it has closed."""
+def limited(folder, gib, launchers=1, **settings):
+    """An engine whose memory is sampled from before it loads until it has closed. `launchers` threads will step it."""
     config = Config(model_path=str(folder), max_gpu_memory_gb=gib, safety_margin_gb=2.0, env_file=False, **settings)
     pynvml.nvmlInit()
     torch.zeros(1, device="cuda")  # NVML lists a process once it has a context
@@ -54,5 +54,7 @@ def limited(folder, gib, **settings):
     print("After close: {:.0f} MiB, {:.0f} of them torch's.".format(*(size / 2**20 for size in after_closing[-1])))
     assert max(samples) <= (gib - 2) * GIB
     assert planned == pytest.approx(max(samples), rel=0.03)
-    assert after_closing[-1][1] <= 128 * 2**20  # cuBLAS's workspaces, which last as long as the context
-    assert after_closing[-1][0] <= min(after_closing[0][0] + 64 * 2**20, GIB)
+    # Each thread has a cuBLAS handle and workspace, which last as long as the context.
+    others = (launchers - 1) * 96 * 2**20
+    assert after_closing[-1][1] <= 128 * 2**20 + others
+    assert after_closing[-1][0] <= min(after_closing[0][0] + 64 * 2**20, GIB) + others
