@@ -16,6 +16,6 @@ TRITON = Ops(
     delta.delta_commit,
     moe.moe,
     sample.sample,
-    likeliest.likeliest,
     launch.compiling,
+    likeliest.likeliest,
 )

@@ -27,8 +27,8 @@ class Ops:
     delta_commit: Callable[..., None]
     moe: Callable[..., Tensor]
     sample: Callable[..., None]
-    likeliest: Callable[..., Tensor]
     compiling: Callable[[], AbstractContextManager[None]] = nullcontext  # inside, ops may compile instead of running
+    likeliest: Callable[..., Tensor] = likeliest.likeliest  # a caller's own Ops may leave it out
 
     def wrapped(self, around: Callable[..., Any]) -> "Ops":
         """Ops that each call `around(name, op, *args, **keywords)`."""
@@ -52,5 +52,4 @@ TORCH = Ops(
     delta.delta_commit,
     moe.moe,
     sample.sample,
-    likeliest.likeliest,
 )
