@@ -1,13 +1,15 @@
 """A checkpoint's JSON files and mcp.json, as editors save them. test_config.py has .env, and test_cli.py prompts."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
 
-from qwlab import CheckpointError, Config, ConfigError, plan
+from qwlab import CheckpointError, Config, ConfigError, RequestError, plan
+from qwlab.cli.prompts import STDIN, read_prompt
 from qwlab.lab.random_adapter import write_random_adapter
 from qwlab.loader.files import INDEX, shard_paths
 from qwlab.loader.lora import identity, read_adapter
@@ -163,3 +165,10 @@ def test_other_clients_mcp_keys_pass_in_silence(tmp_path, caplog):
 def test_an_mcp_key_that_would_change_what_runs_is_never_passed_over(tmp_path, entry, cause):
     with pytest.raises(ConfigError, match=rf"mcp\.json.*{cause}"):
         read_server(tmp_path, **entry)
+
+
+def test_standard_input_that_cannot_be_read_is_named(monkeypatch):
+    with open(os.open(os.devnull, os.O_WRONLY)) as as_nohup_leaves_it:
+        monkeypatch.setattr("sys.stdin", as_nohup_leaves_it)
+        with pytest.raises(RequestError, match="Cannot read standard input"):
+            read_prompt(STDIN)

@@ -24,7 +24,10 @@ def read_prompt_lines(name: str) -> list[str]:
 def _read_lines(name: str) -> list[str]:
     where = "Standard input" if name == STDIN else name
     if name == STDIN:
-        data = sys.stdin.buffer.read(MAX_BYTES + 1) if sys.stdin else b""
+        try:
+            data = sys.stdin.buffer.read(MAX_BYTES + 1) if sys.stdin else b""
+        except OSError as error:  # as under nohup
+            raise RequestError(f"Cannot read standard input: {error.strerror}.") from None
         text = decode(data, where, RequestError, max_bytes=MAX_BYTES)
     else:
         text = read_text(name, RequestError, max_bytes=MAX_BYTES)
