@@ -51,7 +51,7 @@ def read_env_file(path: Path, keys: Collection[str]) -> dict[str, Entry]:
         statement = binding.original.string.lstrip()
         line = binding.original.line + binding.original.string.removesuffix(statement).count("\n")
         key = (binding.key or "").upper()
-        if statement.startswith("export") and not _QUOTED.search(statement):  # a shell takes several on a line
+        if re.match(r"export\s", statement) and not _QUOTED.search(statement):  # a shell takes several on a line
             for later in re.findall(r"\s(\w+)=", (binding.value or "").upper()):
                 if later in keys:
                     raise ConfigError(f"{later} in {path}, line {line} cannot be read. Give it a line of its own.")
@@ -99,7 +99,7 @@ def _literal_value(statement: str, value: str, where: str) -> str:
         return quoted[2] if "\\" in re.sub(r"""\\[\\"']""", "", quoted[2]) else value
     if len(value) > 1 and value[0] in "“„‘" and value[-1] in "”“’":
         return value[1:-1]
-    if re.search(r""""|'.*'""", value):
+    if re.search(r""""|(?<!\w)'.*'""", value):  # after a letter it is an apostrophe
         raise ConfigError(f"{where}: a quote is inside the value. Put the quotes around all of it.")
     return "" if value.startswith("#") else value.replace("\\ ", " ")  # a shell completes a space with a backslash
 

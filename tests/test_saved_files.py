@@ -172,3 +172,12 @@ def test_standard_input_that_cannot_be_read_is_named(monkeypatch):
         monkeypatch.setattr("sys.stdin", as_nohup_leaves_it)
         with pytest.raises(RequestError, match="Cannot read standard input"):
             read_prompt(STDIN)
+
+
+def test_apostrophes_and_keys_that_start_with_export_are_not_a_shells(tmp_path, monkeypatch):
+    monkeypatch.delenv("MODEL_PATH", raising=False)
+    (tmp_path / ".env").write_text("exporter_flags=--all device=gpu0\nMODEL_PATH=/ada's/bob's\n")
+    assert Config(env_file=tmp_path / ".env").model_path == "/ada's/bob's"
+    (tmp_path / ".env").write_text("MODEL_PATH=~/'my models'/a")
+    with pytest.raises(ConfigError, match="a quote is inside"):
+        Config(env_file=tmp_path / ".env")
