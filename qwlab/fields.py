@@ -24,7 +24,7 @@ class Fields:
         for name in self.values:
             if name != key and _is_slip(name.lower().replace("-", "_"), key):
                 # Only a warning, since these files hold many keys of other programs.
-                _warn_once(f"{self.where} has `{name}`, which is not read; did you mean `{key}`?")
+                warn_once(f"{self.where} has `{name}`, which is not read; did you mean `{key}`?")
         return False
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
@@ -63,5 +63,5 @@ def _is_slip(name: str, key: str) -> bool:
 
 
 @cache
-def _warn_once(message: str) -> None:
+def warn_once(message: str) -> None:
     logging.getLogger("qwlab").warning("%s", message)

@@ -3,10 +3,12 @@
 import json
 import os
 import re
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
 from qwlab.errors import QwlabError
+from qwlab.fields import warn_once
 
 # Strings come first, so that a URL's // is left alone.
 _COMMENT = re.compile(r'("(?:[^"\\\n]|\\.)*")|(?://|#)[^\n]*|/\*.*?\*/|[\xa0\u200b\ufeff]', re.DOTALL)
@@ -37,8 +39,13 @@ def decode(data: bytes, where: Path | str, error: type[QwlabError], *, max_bytes
     return re.sub(r"\r+\n|\r", "\n", text.removesuffix("\x1a"))  # Windows' `copy` ends a file with Ctrl-Z
 
 
-def parse_json(text: str, where: Path | str, error: type[QwlabError]) -> Any:
-    """Comments and trailing commas are allowed. A key may come twice if the values agree, or one is null."""
+def parse_json(
+    text: str, where: Path | str, error: type[QwlabError], *, repeatable: Container[str] | None = None
+) -> Any:
+    """Comments and trailing commas are allowed. A key may come twice if the values agree, or one is null.
+
+    Otherwise the later counts, as in transformers, with a warning. With `repeatable`, any other key is an error.
+    """
 
     def merge(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         content: dict[str, Any] = {}
@@ -46,7 +53,12 @@ def parse_json(text: str, where: Path | str, error: type[QwlabError]) -> Any:
             if content.get(key) is None:
                 content[key] = value
             elif value not in (None, content[key]) and not re.fullmatch(r"//|[_$]?comment", key):
-                raise error(f"{where} has the key {key!r} twice in one object. Remove or rename one.")
+                problem = f"{where} has the key {key!r} twice in one object."
+                if repeatable is None:
+                    warn_once(f"{problem} The later one is used.")
+                elif key not in repeatable:
+                    raise error(f"{problem} Remove or rename one.")
+                content[key] = value
         return content
 
     def blank(match: re.Match[str]) -> str:

@@ -95,7 +95,6 @@ def test_a_pasted_setting_takes_effect_beside_the_null_that_was_there(folder, va
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"head_dim"', '"head_dim": 32, "head_dim"', "'head_dim' twice"),
         ('"head_dim"', "“head_dim”", r"line \d+.*straight double quotes"),
         ("false", "False", r"line \d+.*true, false and null"),
         ("4096", "4_096", r"line \d+"),
@@ -116,6 +115,13 @@ def test_a_key_of_config_json_that_is_nearly_ours_gets_one_suggestion(folder, ke
     assert caplog.messages == [
         f"config.json (text_config) has `{key}`, which is not read; did you mean `rope_scaling`?"
     ]
+
+
+def test_of_two_values_in_config_json_the_later_counts_with_one_warning(folder, caplog):
+    clean = read_metadata(folder)
+    edit(folder, '"head_dim"', '"head_dim": 8, "head_dim"')
+    assert read_metadata(folder) == read_metadata(folder) == clean
+    assert len(caplog.messages) == 1 and "'head_dim' twice" in caplog.text
 
 
 def test_published_configs_get_no_suggestion(real_configs, caplog):
@@ -144,6 +150,12 @@ def test_mcp_paths_may_start_at_home_and_hold_spaces(tmp_path, monkeypatch):
 def test_mcp_keys_may_be_in_any_case(tmp_path, section, key):
     server = read_server(tmp_path, section, Args=["x"], **{key: ["delete"]})
     assert (server.args, server.disabled_tools) == (("x",), ("delete",))
+
+
+@pytest.mark.parametrize("key", ["description", "autoApprove"])
+def test_an_mcp_key_that_is_not_read_may_come_twice(tmp_path, key):
+    (tmp_path / "twice.json").write_text(f'{{"servers": {{"a": {{"command": "run", "{key}": 1, "{key}": 2}}}}}}')
+    assert read_mcp_config(tmp_path / "twice.json") == [read_server(tmp_path)]
 
 
 def test_other_clients_mcp_keys_pass_in_silence(tmp_path, caplog):

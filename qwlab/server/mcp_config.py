@@ -17,7 +17,7 @@ MAX_FILE_BYTES = 2**20
 
 _TRANSPORTS = {"stdio": "stdio", "http": "http", "streamablehttp": "http", "sse": "sse"}
 _KEYS = ("command", "args", "env", "cwd", "url", "headers", "type", "timeout", "disabled", "disabledTools")
-_REMARKS = ("name", "description", "comment", "_comment", "$comment", "//")
+_REMARKS = ("name", "description", "autoApprove", "alwaysAllow", "comment", "_comment", "$comment", "//")
 _SYNONYMS = {"serverurl": "url", "httpurl": "url", "transport": "type", "transporttype": "type"}
 _SPELLINGS = {key.lower(): key for key in _KEYS} | _SYNONYMS
 # Other clients' keys are passed over, unless they sound as if they limit the tools or change how a server starts.
@@ -44,7 +44,8 @@ class McpServer:
 
 def read_mcp_config(file: str | os.PathLike[str]) -> list[McpServer]:
     path = Path(os.path.abspath(os.path.expanduser(file)))
-    content = parse_json(read_text(path, ConfigError, max_bytes=MAX_FILE_BYTES), path, ConfigError)
+    text = read_text(path, ConfigError, max_bytes=MAX_FILE_BYTES)
+    content = parse_json(text, path, ConfigError, repeatable=_REMARKS)
     sections = {_plain(key): value for key, value in content.items()} if isinstance(content, dict) else {}
     servers = sections.get("mcpservers", sections.get("servers"))
     if not isinstance(servers, dict):
