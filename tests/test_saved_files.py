@@ -158,6 +158,18 @@ def test_an_mcp_key_that_is_not_read_may_come_twice(tmp_path, key):
     assert read_mcp_config(tmp_path / "twice.json") == [read_server(tmp_path)]
 
 
+def test_an_mcp_transport_may_be_named_in_two_clients_words(tmp_path):
+    entry = {"command": None, "url": "http://127.0.0.1/mcp", "type": "streamableHttp"}
+    assert read_server(tmp_path, **entry, transportType="http").transport == "http"
+    with pytest.raises(ConfigError, match="'type' twice"):
+        read_server(tmp_path, **entry, transportType="sse")
+
+
+def test_a_disabled_mcp_server_is_not_checked(tmp_path):
+    (tmp_path / "mcp.json").write_text('{"servers": {"a": {"url": "a", "serverUrl": "b", "disabled": true}}}')
+    assert read_mcp_config(tmp_path / "mcp.json") == []
+
+
 def test_other_clients_mcp_keys_pass_in_silence(tmp_path, caplog):
     others = ["icon", "author", "version", "source", "gallery", "dev", "trust", "alwaysAllow", "autoApprove", "comment"]
     assert read_server(tmp_path, **dict.fromkeys(others, "x")) == read_server(tmp_path)

@@ -71,7 +71,9 @@ def _server(name: str, given: Any, folder: Path) -> McpServer | None:
         raise ConfigError('it needs a name, and an object with a "command" or a "url".')
     entry: dict[str, Any] = {}
     for key, value in given.items():
-        if value is not None and entry.setdefault(ours := _SPELLINGS.get(_plain(key)) or key, value) != value:
+        if (ours := _SPELLINGS.get(_plain(key)) or key) == "type" and isinstance(value, str):
+            value = _TRANSPORTS.get(_plain(value), value)
+        if value is not None and entry.setdefault(ours, value) != value and given.get("disabled") is not True:
             raise ConfigError(f"it gives {ours!r} twice, once as {key!r}. Remove one.")
     if not isinstance(entry.get("disabled", False), bool):
         raise ConfigError('"disabled" must be true or false, without quotes.')
