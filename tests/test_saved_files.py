@@ -1,13 +1,15 @@
 """A checkpoint's JSON files and mcp.json, as editors save them. test_config.py has .env, and test_cli.py prompts."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
 
-from qwlab import CheckpointError, Config, ConfigError, plan
+from qwlab import CheckpointError, Config, ConfigError, RequestError, plan
+from qwlab.cli.prompts import STDIN, read_prompt
 from qwlab.lab.random_adapter import write_random_adapter
 from qwlab.loader.files import INDEX, shard_paths
 from qwlab.loader.lora import identity, read_adapter
@@ -93,7 +95,6 @@ def test_a_pasted_setting_takes_effect_beside_the_null_that_was_there(folder, va
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"head_dim"', '"head_dim": 32, "head_dim"', "'head_dim' twice"),
         ('"head_dim"', "“head_dim”", r"line \d+.*straight double quotes"),
         ("false", "False", r"line \d+.*true, false and null"),
         ("4096", "4_096", r"line \d+"),
@@ -114,6 +115,13 @@ def test_a_key_of_config_json_that_is_nearly_ours_gets_one_suggestion(folder, ke
     assert caplog.messages == [
         f"config.json (text_config) has `{key}`, which is not read; did you mean `rope_scaling`?"
     ]
+
+
+def test_of_two_values_in_config_json_the_later_counts_with_one_warning(folder, caplog):
+    clean = read_metadata(folder)
+    edit(folder, '"head_dim"', '"head_dim": 8, "head_dim"')
+    assert read_metadata(folder) == read_metadata(folder) == clean
+    assert len(caplog.messages) == 1 and "'head_dim' twice" in caplog.text
 
 
 def test_published_configs_get_no_suggestion(real_configs, caplog):
@@ -144,6 +152,24 @@ def test_mcp_keys_may_be_in_any_case(tmp_path, section, key):
     assert (server.args, server.disabled_tools) == (("x",), ("delete",))
 
 
+@pytest.mark.parametrize("key", ["description", "autoApprove"])
+def test_an_mcp_key_that_is_not_read_may_come_twice(tmp_path, key):
+    (tmp_path / "twice.json").write_text(f'{{"servers": {{"a": {{"command": "run", "{key}": 1, "{key}": 2}}}}}}')
+    assert read_mcp_config(tmp_path / "twice.json") == [read_server(tmp_path)]
+
+
+def test_an_mcp_transport_may_be_named_in_two_clients_words(tmp_path):
+    entry = {"command": None, "url": "http://127.0.0.1/mcp", "type": "streamableHttp"}
+    assert read_server(tmp_path, **entry, transportType="http").transport == "http"
+    with pytest.raises(ConfigError, match="'type' twice"):
+        read_server(tmp_path, **entry, transportType="sse")
+
+
+def test_a_disabled_mcp_server_is_not_checked(tmp_path):
+    (tmp_path / "mcp.json").write_text('{"servers": {"a": {"url": "a", "serverUrl": "b", "disabled": true}}}')
+    assert read_mcp_config(tmp_path / "mcp.json") == []
+
+
 def test_other_clients_mcp_keys_pass_in_silence(tmp_path, caplog):
     others = ["icon", "author", "version", "source", "gallery", "dev", "trust", "alwaysAllow", "autoApprove", "comment"]
     assert read_server(tmp_path, **dict.fromkeys(others, "x")) == read_server(tmp_path)
@@ -163,3 +189,19 @@ def test_other_clients_mcp_keys_pass_in_silence(tmp_path, caplog):
 def test_an_mcp_key_that_would_change_what_runs_is_never_passed_over(tmp_path, entry, cause):
     with pytest.raises(ConfigError, match=rf"mcp\.json.*{cause}"):
         read_server(tmp_path, **entry)
+
+
+def test_standard_input_that_cannot_be_read_is_named(monkeypatch):
+    with open(os.open(os.devnull, os.O_WRONLY)) as as_nohup_leaves_it:
+        monkeypatch.setattr("sys.stdin", as_nohup_leaves_it)
+        with pytest.raises(RequestError, match="Cannot read standard input"):
+            read_prompt(STDIN)
+
+
+def test_apostrophes_and_keys_that_start_with_export_are_not_a_shells(tmp_path, monkeypatch):
+    monkeypatch.delenv("MODEL_PATH", raising=False)
+    (tmp_path / ".env").write_text("exporter_flags=--all device=gpu0\nMODEL_PATH=/ada's/bob's\n")
+    assert Config(env_file=tmp_path / ".env").model_path == "/ada's/bob's"
+    (tmp_path / ".env").write_text("MODEL_PATH=~/'my models'/a")
+    with pytest.raises(ConfigError, match="a quote is inside"):
+        Config(env_file=tmp_path / ".env")

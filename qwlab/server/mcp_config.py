@@ -17,7 +17,7 @@ MAX_FILE_BYTES = 2**20
 
 _TRANSPORTS = {"stdio": "stdio", "http": "http", "streamablehttp": "http", "sse": "sse"}
 _KEYS = ("command", "args", "env", "cwd", "url", "headers", "type", "timeout", "disabled", "disabledTools")
-_REMARKS = ("name", "description", "comment", "_comment", "$comment", "//")
+_REMARKS = ("name", "description", "autoApprove", "alwaysAllow", "comment", "_comment", "$comment", "//")
 _SYNONYMS = {"serverurl": "url", "httpurl": "url", "transport": "type", "transporttype": "type"}
 _SPELLINGS = {key.lower(): key for key in _KEYS} | _SYNONYMS
 # Other clients' keys are passed over, unless they sound as if they limit the tools or change how a server starts.
@@ -44,7 +44,8 @@ class McpServer:
 
 def read_mcp_config(file: str | os.PathLike[str]) -> list[McpServer]:
     path = Path(os.path.abspath(os.path.expanduser(file)))
-    content = parse_json(read_text(path, ConfigError, max_bytes=MAX_FILE_BYTES), path, ConfigError)
+    text = read_text(path, ConfigError, max_bytes=MAX_FILE_BYTES)
+    content = parse_json(text, path, ConfigError, repeatable=_REMARKS)
     sections = {_plain(key): value for key, value in content.items()} if isinstance(content, dict) else {}
     servers = sections.get("mcpservers", sections.get("servers"))
     if not isinstance(servers, dict):
@@ -70,7 +71,9 @@ def _server(name: str, given: Any, folder: Path) -> McpServer | None:
         raise ConfigError('it needs a name, and an object with a "command" or a "url".')
     entry: dict[str, Any] = {}
     for key, value in given.items():
-        if value is not None and entry.setdefault(ours := _SPELLINGS.get(_plain(key)) or key, value) != value:
+        if (ours := _SPELLINGS.get(_plain(key)) or key) == "type" and isinstance(value, str):
+            value = _TRANSPORTS.get(_plain(value), value)
+        if value is not None and entry.setdefault(ours, value) != value and given.get("disabled") is not True:
             raise ConfigError(f"it gives {ours!r} twice, once as {key!r}. Remove one.")
     if not isinstance(entry.get("disabled", False), bool):
         raise ConfigError('"disabled" must be true or false, without quotes.')
