@@ -76,7 +76,7 @@ def test_the_state_holds_the_accepted_drafts_and_no_others(start, script):
 def test_drafts_across_a_page_boundary_leave_a_prefix_that_can_be_reused(start, script, family, overlap):
     engine, prompt = start(family, speculation="ngram"), ids(14)
     tokens = prompt + start(family).complete(prompt, max_new_tokens=26, **GREEDY).tokens
-    script(engine, tokens, [3, 1, 3, 3, 0, 2, 3])
+    script(engine, tokens, [3, 1, 3, 3, 0, 3, 2])  # positions 16 and 32 both fall inside a round
     assert_exact(engine, prompt, engine.complete(prompt, max_new_tokens=26, **EXACT))
     assert accepted(engine)[0] == 3
     # A hybrid model keeps no state in the middle of a reply, so there the first repeat is what takes a snapshot.
