@@ -15,6 +15,7 @@ from triton.runtime import interpreter
 from qwlab.kernels import TRITON, launch, linear, matmul, moe, norm, tiles
 from qwlab.ops import TORCH
 from qwlab.ops.linear import swiglu
+from qwlab.ops.norm import gated_norm
 from qwlab.ops.types import SEAT_WIDTH, Field, Pages, Seats, Slots
 from qwlab.spec import DeltaSpec
 
@@ -55,15 +56,32 @@ def pages():
 
 def slots():
     spec = DeltaSpec(1, 1, 32, 32)
-    batch, weights, x = make_batch([(5, 1), (7, 9)]), cases.delta_weights(spec), cases.delta_inputs(10, spec)
-    near, outs = cases.delta_slots(3, spec), torch.empty(2, 10, 32)
+    batch = make_batch([(5, 1), (11, 9)], snapshots={1: ((16, 3),)})
+    weights, x = cases.delta_weights(spec), cases.delta_inputs(10, spec)
+    near, outs = cases.delta_slots(4, spec), torch.empty(2, 10, 32)
     rings, first = far(near.rings)
     states, _ = far(near.states, first)
     for ops, pools, shift, out in ((TORCH, near, 0, outs[0]), (TRITON, Slots(states, rings), first, outs[1])):
+        chunks = batch.chunks.clone()
+        chunks[chunks[:, 3] >= 0, 3] += shift
         for op in (ops.delta_step, ops.delta_scan):
-            op(x, weights, spec, pools, replace(batch, slots=batch.slots + shift), out)
+            op(x, weights, spec, pools, replace(batch, slots=batch.slots + shift, chunks=chunks), out)
     assert_close(outs[1], outs[0])
     assert_close(states[first:], near.states)
+    assert_close(rings[first:, 1:], near.rings[:, 1:])
+
+
+def accepted_drafts():
+    """They are committed in all blocks at once, and here the second block's slots end past 2^31."""
+    spec, batch = DeltaSpec(1, 1, 32, 32), replace(make_batch([(5 + index, 1) for index in range(4)]), width=4)
+    near, journal = cases.delta_slots(2, spec), randn(2, 4, sum(spec.journal_parts))
+    rings, first = far(near.rings)
+    states, _ = far(near.states, first)
+    TORCH.delta_commit(Slots(near.states[None], near.rings[None], journal[1:]), spec, batch)
+    blocks = Slots(states.unflatten(0, (2, -1)), rings.unflatten(0, (2, -1)), journal)
+    TRITON.delta_commit(blocks, spec, replace(batch, slots=batch.slots + first - len(states) // 2))
+    assert_close(states[first:], near.states)
+    assert_close(rings[first:], near.rings)
 
 
 def tokens():
@@ -76,6 +94,11 @@ def tokens():
         assert_close(out[first, None], TORCH.rms_norm(x[:1], weight))
         launch.launch(linear._swiglu, (1,), distant, out, WIDTH=1024, BLOCK=1024)
         assert_close(out.view(-1, 1024)[first, None], swiglu(x[:1]))
+        out[first], heads = x[1], cases.norm(128)
+        launch.launch(
+            norm._gated_norm, (1,), out, distant, heads.weight, heads.eps, GATE_STRIDE=2048, HEADS=16, DIM=128, BLOCK=16
+        )
+        assert_close(out[first, None], gated_norm(x[1:2], x[:1], heads))
 
 
 def expert_results():
@@ -118,6 +141,6 @@ def seats():
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    for check in (pages, slots, tokens, expert_results, expert_weights, seats):
+    for check in (pages, slots, accepted_drafts, tokens, expert_results, expert_weights, seats):
         check()
         print(check.__name__, flush=True)
