@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import json
 import multiprocessing
 import sys
 import threading
@@ -12,7 +13,9 @@ from contextlib import nullcontext
 import pytest
 import torch
 
+from qwlab import Config, plan
 from qwlab.engine import trace
+from qwlab.lab.presets import PRESETS
 from qwlab.lab.tiny import make_tiny
 from qwlab.memory import SCORE_SLICE
 from qwlab.ops import TORCH
@@ -60,7 +63,7 @@ def test_warming_up_reaches_every_kernel_that_requests_do(start, monkeypatch):
     launched.clear()
     loop_of(engine).scheduler.break_even = 0
     items = [{"prompt": ids(length, length), "max_new_tokens": 2 + length % 7} for length in (1, 2, 17, 65, 130)]
-    engine.batch(items, temperature=1, seed=0, top_k=5, presence_penalty=1, progress=False)
+    engine.batch(items, temperature=1, seed=0, top_k=5, presence_penalty=1, logprobs=3, progress=False)
     engine.complete(ids(17), max_new_tokens=6, prompt_logprobs=True, **GREEDY)
     assert any(shape.width > 1 for shape in replayed) and not all(step.graphed for step in engine.trace.steps)
     assert len({name for name, *_ in launched}) >= 15
@@ -77,6 +80,19 @@ def test_snapshots_stay_within_their_bytes(start, overlap):
     assert held == [each, 2 * each] + [3 * each] * 48
     assert engine.memory().devices[0].parts["state"] == pools.states.nbytes + pools.rings.nbytes == 4 * each
     assert [engine.complete(ids(18, seed), max_new_tokens=1).cached_tokens for seed in (49, 0)] == [16, 0]
+
+
+def test_a_tight_budget_gets_only_the_snapshots_that_it_has_bytes_for(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(PRESETS["Qwen3.5-35B-A3B-GPTQ-Int4"]))
+    config = Config(model_path=str(tmp_path), device="cuda", max_num_seqs=1, speculation="off", env_file=False)
+    each, counts = 30 * (32 * 128 * 128 * 4 + 4 * 8192 * 2), set()  # 60 MiB of fp32 state, and the rings
+    for half_gib in range(48, 72):
+        planned = plan(config.replace(max_gpu_memory_gb=half_gib / 2))
+        if planned.fits:
+            assert planned.parts["state"] == planned.slots * each
+            assert planned.total_bytes <= planned.budget_bytes
+            counts.add(planned.slots - planned.seats)
+    assert min(counts) < 3 < max(counts)
 
 
 def test_loading_leaves_no_thread_behind(start, monkeypatch):
