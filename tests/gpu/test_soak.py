@@ -100,6 +100,6 @@ def test_nothing_fails_grows_or_passes_the_limit(full_size):
         print(f"{done.total():,} jobs {dict(done)}: {engine.trace.headline()}")
         assert engine.status().sequences == 0 and not engine.trace.count("error")
         assert all(engine.trace.count(kind) for kind in ("high_watermark", "evict", "preempt"))
-    # The first lap loads kernels and fills the bounded trace.
+    # The first lap loads kernels. On the host, the trace grows until it is full.
     (card, tensors, host), (last_card, last_tensors, last_host) = laps[1], laps[-1]
     assert last_card <= card + 16 * MIB and last_tensors <= tensors + MIB and last_host <= host + 64 * MIB
