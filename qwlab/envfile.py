@@ -12,6 +12,8 @@ from typing import NamedTuple
 from qwlab.errors import ConfigError
 from qwlab.textfile import read_text
 
+log = logging.getLogger("qwlab")
+
 _INVISIBLE = re.compile("[\ufeff\u200b\u200e\u200f\u2060]")
 _FIRST_WORD = re.compile(r"""\s*(?:(?:export|setx?|env)\s+|\$env:|-\s+)?["'“‘]?([\w-]+)""", re.IGNORECASE)
 _QUOTED = re.compile(r"""=\s*(["'])((?:\\.|(?!\1)[^\\])*)\1""")
@@ -77,8 +79,10 @@ def read_env_file(path: Path, keys: Collection[str]) -> dict[str, Entry]:
         where = f"{key} in {path}, line {line}"
         if key not in _FOREIGN and (meant := _near_miss(key, keys)) and meant not in entries:
             raise ConfigError(f"{where} is not a setting; did you mean {meant}?")
+        if (meant := _same_words(key, keys)) and meant not in entries:  # no error: other programs use such names too
+            log.warning("%s is not a setting; did you mean %s?", where, meant)
         if key == "QWLAB_API_KEY" and not os.environ.get(key):  # or a server would be open while thought closed
-            logging.getLogger("qwlab").warning("%s has no effect. Set it in the environment, or pass --api-key.", where)
+            log.warning("%s has no effect. Set it in the environment, or pass --api-key.", where)
     return entries
 
 
@@ -120,17 +124,18 @@ def _expand(value: str, variables: Mapping[str, str], where: str | None) -> str:
 
 def _near_miss(key: str, keys: Collection[str]) -> str | None:
     key = re.sub("[-.]", "_", key).removeprefix("QWLAB_")
-
-    def stems(name: str) -> list[str]:
-        return [word[:3] for word in name.removeprefix("MAX_").split("_")]
-
-    # Shuffled letters, or a long name with its words shortened or spelt out: MAX_SEQ_LEN, GPU_MEMORY_GB.
-    alike = [ours for ours in keys if sorted(ours) == sorted(key) and ours[0] == key[0]]
-    alike += [ours for ours in keys if key.count("_") > 1 and stems(ours) == stems(key)]
-    if alike:
-        return alike[0]
-    for ours in difflib.get_close_matches(key, keys, cutoff=0.84):
+    shuffled = [ours for ours in keys if sorted(ours) == sorted(key)]
+    for ours in shuffled + difflib.get_close_matches(key, keys, cutoff=0.84):
         # Other programs' keys tend to differ from ours by a whole word: NVIDIA_VISIBLE_DEVICES, MODEL_PATH_2.
         if ours[0] == key[0] and not key.endswith(f"_{ours}") and not key.startswith(f"{ours}_"):
             return ours
     return None
+
+
+def _same_words(key: str, keys: Collection[str]) -> str | None:
+    """A long name of ours with its words shortened or spelt out: MAX_SEQ_LEN, GPU_MEMORY_GB."""
+
+    def stems(name: str) -> list[str]:
+        return [word[:3] for word in name.removeprefix("QWLAB_").removeprefix("MAX_").split("_")]
+
+    return next((ours for ours in keys if key.count("_") > 1 and stems(ours) == stems(key)), None)

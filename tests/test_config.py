@@ -181,9 +181,6 @@ def test_a_setting_that_dotenv_would_lose_is_an_error(text):
     [
         ("MAX_GPU_MEMORY", "MAX_GPU_MEMORY_GB"),
         ("MAX_SEQ_LENGTH", "MAX_SEQUENCE_LENGTH"),
-        ("MAX_SEQ_LEN", "MAX_SEQUENCE_LENGTH"),
-        ("MAX_NUM_SEQUENCES", "MAX_NUM_SEQS"),
-        ("GPU_MEMORY_GB", "MAX_GPU_MEMORY_GB"),
         ("max.gpu.memory.gb", "MAX_GPU_MEMORY_GB"),
         ("MODLE_PATH", "MODEL_PATH"),
         ("block-size", "BLOCK_SIZE"),
@@ -195,6 +192,19 @@ def test_a_setting_that_dotenv_would_lose_is_an_error(text):
 def test_a_key_that_is_nearly_ours_gets_a_suggestion(key, meant):
     with pytest.raises(ConfigError, match=f"did you mean {meant}"):
         load(f"{key}=1")
+
+
+@pytest.mark.parametrize(
+    ("key", "meant"),
+    [
+        ("MAX_SEQ_LEN", "MAX_SEQUENCE_LENGTH"),
+        ("MAX_NUM_SEQUENCES", "MAX_NUM_SEQS"),
+        ("GPU_MEMORY_GB", "MAX_GPU_MEMORY_GB"),
+    ],
+)
+def test_a_key_that_could_be_ours_or_another_programs_gets_a_warning(key, meant, caplog, env_file):
+    assert load(f"{key}=1") == Config(env_file=False)
+    assert f"{key} in {env_file}, line 1 is not a setting; did you mean {meant}?" in caplog.text
 
 
 def test_other_programs_lines_pass_in_silence(capfd, caplog):
