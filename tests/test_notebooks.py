@@ -4,9 +4,11 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 from qwlab.lab.tiny import make_tiny
 from qwlab.settings import SETTINGS
+from tests import interpreter
 
 FOLDER = Path(__file__).resolve().parents[1] / "notebooks"
 each_notebook = pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
@@ -37,6 +39,9 @@ def test_a_notebook_runs_from_top_to_bottom(path, tiny, tmp_path, monkeypatch):
     (tmp_path / "notebooks").mkdir()
     notebook = nbformat.read(path, 4)
     saved = figures(notebook)
+    if path.stem == "07_kernels" and not torch.cuda.is_available():  # after its settings, which turn the interpreter on
+        source = Path(interpreter.__file__).read_text() + "hasten_interpreter()"
+        notebook.cells.insert(2, nbformat.v4.new_code_cell(source))
     nbclient.execute(notebook, cwd=tmp_path / "notebooks", timeout=600)
     assert figures(notebook) == saved > 0
 
