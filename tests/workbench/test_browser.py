@@ -49,6 +49,7 @@ def chatting(notebook, page):
     chat.get_by_label("Message").press("Enter")
     expect(chat.locator(".status")).to_contain_text("tokens/s")
     expect(chat.locator(".token").nth(chat.locator(".token").count() + 3)).to_be_attached()
+    page.wait_for_function("document.querySelector('.qwlab-chat .log').scrollTop > 400")  # it follows the reply
     expect(plot).not_to_have_attribute("points", before)
     expect(notebook.run(STATE)).to_have_text("[] 7 running 1 threads 2")  # the first memory view has ended
 

@@ -99,7 +99,7 @@ function render({ model, el: host }) {
   const clear = el("button", { onclick: () => model.send({ type: "clear" }) }, "Clear");
   const key = el("div", { class: "key quiet" }, "likely", el("i"), "unlikely. Hover over a token for its alternatives.");
   const root = panel("chat", "Chat", model.get("source"), log, key, el("div", { class: "row" }, input, send, stop, clear), controls(model), tip);
-  let [views, typed, last] = [new Map(), "", undefined];
+  let [views, typed, last, frame] = [new Map(), "", undefined, 0];
 
   function ask() {
     if (send.disabled || !input.value.trim()) return;
@@ -108,10 +108,16 @@ function render({ model, el: host }) {
     log.scrollTop = log.scrollHeight;
   }
 
+  // Measuring lays out the whole reply. Doing so once a frame, not once a message, lets a page that is behind catch up.
   function keepingToTheEnd(change) {
-    const atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
+    if (!frame) {
+      const atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
+      frame = requestAnimationFrame(() => {
+        frame = 0;
+        if (atEnd) log.scrollTop = log.scrollHeight;
+      });
+    }
     change();
-    if (atEnd) log.scrollTop = log.scrollHeight;
   }
 
   function drawTurns() {
