@@ -1,5 +1,6 @@
 import random
 from functools import cache, partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,6 +12,7 @@ from qwlab.memory import plan_memory
 from qwlab.worker import start as starting
 from qwlab.worker.graphs import Graphs
 
+MINIATURE = Path(__file__).parents[2] / "data" / "miniature"
 HYBRID, PLAIN = "qwen3_5", "qwen3"
 VOCAB = 320
 GREEDY = {"temperature": 0, "ignore_eos": True}

@@ -20,8 +20,7 @@ from qwlab.lab.tiny import make_tiny
 from qwlab.memory import SCORE_SLICE
 from qwlab.ops import TORCH
 from tests.engine.fake import IdleWorker
-from tests.engine.helpers import GREEDY, HYBRID, PLAIN, ids, loop_of, pretend_graphs, user
-from tests.engine.test_speculation import MINIATURE
+from tests.engine.helpers import GREEDY, HYBRID, MINIATURE, PLAIN, ids, loop_of, pretend_graphs, user
 
 
 def test_logits_exist_for_one_row_or_one_slice(start, tmp_path):

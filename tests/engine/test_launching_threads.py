@@ -2,15 +2,13 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 from qwlab.worker.threads import FewThreads
 
-from .helpers import GREEDY, assert_idle, ids, loop_of, open_engine
+from .helpers import GREEDY, MINIATURE, assert_idle, ids, loop_of, open_engine
 
-MINIATURE = Path(__file__).parents[2] / "data" / "miniature"
 CALLERS = 6
 
 

@@ -1,7 +1,6 @@
 """Batching, cache hits, preemption and forks change nothing. Each test also shows that they happened."""
 
 import shutil
-from pathlib import Path
 
 import pytest
 
@@ -12,6 +11,7 @@ from tests.engine.helpers import (
     EXACT,
     GREEDY,
     HYBRID,
+    MINIATURE,
     assert_exact,
     assert_greedy,
     ids,
@@ -55,7 +55,7 @@ def test_no_hit_passes_the_last_snapshot(start, family):
 def thinking_template(request):
     """Qwen3.5's own where it is at hand, and one in the repository that also drops the thinking of earlier turns."""
     if request.param == "miniature":
-        return Path(__file__).parents[2] / "data" / "miniature" / "chat_template.jinja"
+        return MINIATURE / "chat_template.jinja"
     return request.getfixturevalue("real_configs") / "Qwen3.5-35B-A3B-GPTQ-Int4" / "chat_template.jinja"
 
 

@@ -4,7 +4,6 @@ import math
 import random
 import shutil
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,6 +19,7 @@ from tests.engine.helpers import (
     EXACT,
     GREEDY,
     HYBRID,
+    MINIATURE,
     PLAIN,
     VOCAB,
     assert_exact,
@@ -30,7 +30,6 @@ from tests.engine.helpers import (
     run_exact,
 )
 
-MINIATURE = Path(__file__).parents[2] / "data" / "miniature"
 PROMPTS = ["def read(self", "class Queue:\n", "import os\nimport sys\n\n", "The return value is"]
 
 
