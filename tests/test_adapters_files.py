@@ -159,12 +159,12 @@ def test_a_hub_id(saved, read, monkeypatch):
             raise OSError("no route")
         return SimpleNamespace(siblings=[SimpleNamespace(rfilename=name) for name in names])
 
-    def snapshot_download(repository, allow_patterns):
-        asked.extend(allow_patterns)
-        return str(saved)
+    def download(repository, name, revision=None):
+        asked.append(name)
+        return str(saved / name)
 
     monkeypatch.setattr(huggingface_hub.HfApi, "model_info", model_info)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda repository, name: cached.get(name))
     assert identity(read("owner/adapter")) == identity(read(saved))
     names[1] = "adapter_model.bin"

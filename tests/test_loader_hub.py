@@ -1,6 +1,7 @@
 """Finding a model, against a small hub on loopback."""
 
 import hashlib
+import itertools
 import json
 import threading
 import time
@@ -16,23 +17,22 @@ from qwlab.loader.lora import read_adapter
 
 COMMIT = "1" * 40
 NEEDED = {"config.json", "generation_config.json", "tokenizer.json", "chat_template.jinja", "model.safetensors"}
-OTHERS = {"README.md", "pytorch_model.bin", "consolidated.safetensors", "onnx/config.json"}
+OTHERS = {"README.md", "pytorch_model.bin", "consolidated.safetensors", "onnx/config.json", "trainer_state.json"}
 
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         server, name = self.server, self.path.partition("?")[0]
         server.answering.wait()
-        if "/tree/" in name:
-            body = [{"type": "file", "path": file, "size": 2, "oid": digest(file)} for file in server.files]
-        elif name.startswith("/api/"):
-            body = {"id": "some/model", "sha": COMMIT, "siblings": [{"rfilename": file} for file in server.files]}
+        body, commit = {}, None
+        if name.startswith("/api/"):
+            body = {"id": "some/model", "siblings": [{"rfilename": file} for file in server.files]}
         else:
-            body = {}
+            commit = name.partition("/resolve/")[2].partition("/")[0].replace("main", next(server.commits))
         data = json.dumps(body).encode()
         self.send_response(server.status)
         self.send_header("Content-Length", str(len(data)))
-        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Repo-Commit", commit)
         self.send_header("ETag", digest(name.rpartition("/")[2]))
         self.end_headers()
         if self.command == "GET":
@@ -53,6 +53,7 @@ def server(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files, server.status, server.answering = NEEDED | OTHERS, 200, threading.Event()
         server.answering.set()
+        server.commits = itertools.repeat(COMMIT)
         endpoint = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
         monkeypatch.setattr(
@@ -75,6 +76,12 @@ def names(folder):
 def test_only_the_needed_files_are_downloaded(server):
     assert names(locate("some/model", weights=False)) == {"config.json", "generation_config.json"}
     assert names(locate("some/model")) == NEEDED
+
+
+def test_a_model_that_changes_during_its_download_comes_from_one_commit(server):
+    server.commits = (f"{number:040}" for number in itertools.count())
+    first, second = locate("some/model"), locate("some/model")
+    assert first != second and names(first) == names(second) == NEEDED
 
 
 def test_a_cached_model_needs_no_hub(server, monkeypatch):

@@ -3,15 +3,19 @@
 import os
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from qwlab.errors import CheckpointError, DownloadError
-from qwlab.loader.files import PICKLES, no_weights_error, shard_paths
+from qwlab.loader.files import INDEX, PICKLES, no_weights_error, shard_paths
 from qwlab.loader.gguf.header import MAGIC, part_names
 
 CONFIGS = ("config.json", "generation_config.json", "quantize_config.json")
-TOKENIZER_FILES = ("tokenizer.model", "merges.txt", "chat_template.jinja")  # beside the JSON ones
+TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json"),
+    *("merges.txt", "tokenizer.model", "chat_template.jinja", "chat_template.json"),
+)
 ANSWER_TIMEOUT_S = 5
 
 
@@ -74,55 +78,39 @@ def _check(folder: Path, weights: bool) -> None:
 
 
 def _download(model: str, weights: bool) -> Path:
-    import huggingface_hub as hub
-
-    # The client's errors share no base class: they come from it, from its HTTP library and from the file system.
     try:
-        # Downloads obey HF_HUB_ETAG_TIMEOUT and retry, so first ask a question whose timeout is ours.
-        listing = hub.HfApi().model_info(model, timeout=ANSWER_TIMEOUT_S)
-    except Exception as error:
+        everything = _list_files(model)
+    except DownloadError:
         if cached := _cached(model, weights):
             return cached
-        raise _download_error(model, error) from error
-
-    everything = [file.rfilename for file in listing.siblings or []]
+        raise
     names = [name for name in everything if "/" not in name]
-    wanted = [name for name in names if name in CONFIGS]
+    wanted = [name for name in CONFIGS if name in names]
     shards = [name for name in names if name.endswith(".safetensors")]
     if not shards and (weights or "config.json" not in wanted):
         raise no_weights_error(model, everything, ":")
-    if weights:
-        wanted = [name for name in names if name.endswith(".json") or name in TOKENIZER_FILES]
-        # Some repositories hold a second copy of the weights, such as consolidated.safetensors.
-        wanted += [name for name in shards if name.startswith("model")] or shards
     if "config.json" not in wanted:
         raise CheckpointError(f"{model} has no config.json, so qwlab cannot run it.")
-    cached = _cached(model, weights)
-    if cached and cached.name == listing.sha and all((cached / name).exists() for name in wanted):
-        return cached
-    try:
-        return Path(hub.snapshot_download(model, allow_patterns=wanted))
-    except Exception as error:
-        raise _download_error(model, error) from error
+    if weights:
+        wanted += [name for name in names if name in (*TOKENIZER_FILES, INDEX)]
+        # Some repositories hold a second copy of the weights, such as consolidated.safetensors.
+        wanted += [name for name in shards if name.startswith("model")] or shards
+    return _fetch(model, wanted).parent
 
 
 def _download_gguf(repository: str, name: str, weights: bool) -> Path:
-    import huggingface_hub as hub
-
     model, parts = f"{repository}:{name}", part_names(name)
     if any(step in ("", ".", "..") for step in name.split("/")):
         raise CheckpointError(f"{name} is not the path of a file inside {repository}.")
     cached = _first_if_cached(repository, parts)
+    if cached and not weights:
+        return cached
     try:
-        listing = hub.HfApi().model_info(repository, timeout=ANSWER_TIMEOUT_S)
-    except Exception as error:
+        names = _list_files(model)
+    except DownloadError:
         if cached:
             return cached
-        raise _download_error(model, error) from error
-
-    if cached and (listing.sha in cached.parts or not weights):
-        return cached
-    names = [file.rfilename for file in listing.siblings or []]
+        raise
     if missing := [part for part in parts if part not in names]:
         others = [other for other in names if other.lower().endswith(".gguf")]
         hint = no_weights_error(repository, others, ":") if others else "It has no GGUF files."
@@ -132,25 +120,39 @@ def _download_gguf(repository: str, name: str, weights: bool) -> Path:
             f"Planning for {model} needs the file itself, which is not downloaded yet. "
             f"Start an engine on it once, or run `hf download {shlex.join([repository, *parts])}`."
         )
-    try:
-        return [Path(hub.hf_hub_download(repository, part)) for part in parts][0]
-    except Exception as error:
-        raise _download_error(model, error) from error
+    return _fetch(model, parts)
 
 
 def download_files(repository: str, wanted: tuple[str, ...]) -> tuple[Path, list[str]]:
     """The names of a repository's files and, if all of `wanted` are among them, a folder that holds those."""
-    import huggingface_hub as hub
-
     try:
-        listing = hub.HfApi().model_info(repository, timeout=ANSWER_TIMEOUT_S)
-        names = [file.rfilename for file in listing.siblings or []]
-        complete = set(wanted) <= set(names)
-        return Path(hub.snapshot_download(repository, allow_patterns=list(wanted)) if complete else ""), names
-    except Exception as error:
+        names = _list_files(repository)
+    except DownloadError:
         if cached := _first_if_cached(repository, wanted):
             return cached.parent, list(wanted)
-        raise _download_error(repository, error) from error
+        raise
+    return _fetch(repository, wanted).parent if set(wanted) <= set(names) else Path(), names
+
+
+def _list_files(model: str) -> list[str]:
+    """Downloads obey HF_HUB_ETAG_TIMEOUT and retry, so this question, whose timeout is ours, comes first."""
+    import huggingface_hub as hub
+
+    with _explained(model):
+        listing = hub.HfApi().model_info(model.partition(":")[0], timeout=ANSWER_TIMEOUT_S)
+    return [file.rfilename for file in listing.siblings or []]
+
+
+def _fetch(model: str, names: Sequence[str]) -> Path:
+    """Where the first file is. The others come from the same commit, and cost no request if they are cached."""
+    import huggingface_hub as hub
+
+    repository = model.partition(":")[0]
+    with _explained(model):
+        first = Path(hub.hf_hub_download(repository, names[0]))
+        for name in names[1:]:
+            hub.hf_hub_download(repository, name, revision=first.parents[names[0].count("/")].name)
+    return first
 
 
 def _cached(model: str, weights: bool) -> Path | None:
@@ -171,10 +173,14 @@ def _first_if_cached(repository: str, names: Iterable[str]) -> Path | None:
     return Path(str(found[0])) if all(isinstance(path, str) for path in found) else None
 
 
-def _download_error(model: str, error: Exception) -> DownloadError:
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    if status in (401, 403, 404):
-        cause = f"the hub answered {status}. Check the name, and set HF_TOKEN if the model is gated or private"
-    else:
-        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0].rstrip('.')}"
-    return DownloadError(f"{model} is not a local folder and could not be downloaded: {cause}.")
+@contextmanager
+def _explained(model: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # They share no base class: the client's, its HTTP library's and the file system's.
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if status in (401, 403, 404):
+            cause = f"the hub answered {status}. Check the name, and set HF_TOKEN if the model is gated or private"
+        else:
+            cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0].rstrip('.')}"
+        raise DownloadError(f"{model} is not a local folder and could not be downloaded: {cause}.") from error
