@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 CHUNK = 64  # tokens of a long row that the delta scan and attention take at once
-MAX_PROMPT_ROWS = 64  # in one step; each row ends a chunk early, and the workspace is planned for this many
-MAX_ROW_SNAPSHOTS = 4  # as does each snapshot
+MAX_ROW_SNAPSHOTS = 4
+# A prompt's row ends a chunk early, as does each snapshot. A step has as many of those cuts as this many rows could
+# need, which the workspace is planned for; rows with fewer snapshots leave room for more rows.
+MAX_PROMPT_ROWS = 64
 ROUND = 4  # tokens of a row in a speculative step: its last one and three drafts
 MAX_STOP_IDS = 32
 MAX_TOP_LOGPROBS = 64

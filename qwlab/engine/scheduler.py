@@ -1,6 +1,7 @@
 """Admission, the token budget and preemption. Decoding rows go first; prompts share what is left of a step."""
 
 import time
+from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Callable
 
@@ -37,11 +38,12 @@ class Scheduler:
             if run.prompt_end <= run.scheduled <= run.limit - 2:
                 if run.scheduled < run.pages_sent * page_size or self._has_page(run):
                     rows[run] = self._row(run, None)
-        room, most_rows = self._step_tokens - len(rows), len(rows) + MAX_PROMPT_ROWS
+        room, cuts = self._step_tokens - len(rows), MAX_PROMPT_ROWS * (1 + MAX_ROW_SNAPSHOTS)
         reading = (run for run in list(self.running) if run.scheduled < run.prompt_end)
-        while room > 0 and len(rows) < most_rows and (reader := next(reading, None) or self._admit()):
+        while room > 0 and cuts > MAX_ROW_SNAPSHOTS and (reader := next(reading, None) or self._admit()):
             end = self._piece_end(reader, room)
             room -= end - reader.scheduled
+            cuts -= 1 + bisect_right(reader.snapshot_lengths, end)
             rows[reader] = self._row(reader, reader.sequence.tokens[reader.scheduled : end])
         self.step_size = self._step_tokens - room
         if not rows:

@@ -19,7 +19,9 @@ from qwlab.lab.presets import PRESETS
 from qwlab.lab.tiny import make_tiny
 from qwlab.memory import SCORE_SLICE
 from qwlab.ops import TORCH
-from tests.engine.fake import IdleWorker
+from qwlab.step import MAX_PROMPT_ROWS, MAX_ROW_SNAPSHOTS
+from qwlab.worker.inputs import flatten
+from tests.engine.fake import FakeWorker, IdleWorker
 from tests.engine.helpers import GREEDY, HYBRID, MINIATURE, PLAIN, ids, loop_of, pretend_graphs, user
 
 
@@ -67,6 +69,16 @@ def test_warming_up_reaches_every_kernel_that_requests_do(start, monkeypatch):
     assert any(shape.width > 1 for shape in replayed) and not all(step.graphed for step in engine.trace.steps)
     assert len({name for name, *_ in launched}) >= 15
     assert launched <= warmed
+
+
+@pytest.mark.parametrize(("model", "steps"), [(PLAIN, 1), (HYBRID, 2)])
+def test_short_prompts_start_together_within_the_chunks_that_are_planned_for(start, model, steps):
+    sizes = {"max_num_seqs": 256, "max_num_batched_tokens": 8192, "max_snapshots": 256, "num_gpu_blocks": 1024}
+    engine, chunks = start(model, worker=FakeWorker, **sizes), []
+    worker = loop_of(engine).worker
+    worker.submit = lambda step, _: chunks.append(flatten(step.rows).shape.chunks) or FakeWorker.submit(worker, step)
+    engine.batch([ids(20, seed) for seed in range(256)], max_new_tokens=1, progress=False)
+    assert len(chunks) == steps and max(chunks) <= MAX_PROMPT_ROWS * (1 + MAX_ROW_SNAPSHOTS)
 
 
 def test_snapshots_stay_within_their_bytes(start, overlap):
