@@ -10,6 +10,7 @@ from typing import Any
 from qwlab.errors import QwlabError
 from qwlab.fields import warn_once
 
+COMMENT_KEYS = ("comment", "_comment", "$comment", "//")
 # Strings come first, so that a URL's // is left alone.
 _COMMENT = re.compile(r'("(?:[^"\\\n]|\\.)*")|(?://|#)[^\n]*|/\*.*?\*/|[\xa0\u200b\ufeff]', re.DOTALL)
 _LAST_COMMA = re.compile(r'("(?:[^"\\\n]|\\.)*")|,(?=\s*[]}])')
@@ -52,7 +53,7 @@ def parse_json(
         for key, value in pairs:
             if content.get(key) is None:
                 content[key] = value
-            elif value not in (None, content[key]) and not re.fullmatch(r"//|[_$]?comment", key):
+            elif value not in (None, content[key]) and key not in COMMENT_KEYS:
                 problem = f"{where} has the key {key!r} twice in one object."
                 if repeatable is None:
                     warn_once(f"{problem} The later one is used.")

@@ -3,7 +3,6 @@
 import json
 import shutil
 from functools import cache
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -21,14 +20,13 @@ from qwlab.lab.reference import reference_model
 from qwlab.lab.tiny import FAMILIES, Gptq, make_tiny, write_tensors
 from qwlab.loader.lora import WEIGHTS
 from qwlab.memory import ADAPTER_BYTES, ADAPTER_GRAPH_BYTES
-from tests.engine.helpers import EXACT, GREEDY, assert_idle, ids, loop_of, open_engine, pretend_graphs, user
+from tests.engine.helpers import EXACT, GREEDY, MINIATURE, assert_idle, ids, loop_of, open_engine, pretend_graphs, user
 from tests.formats.llama_cpp import FIXTURES
 from tests.formats.record import make_source
 from tests.formats.test_gguf import whole
 from tests.server.helpers import client_of
 
 EVERYTHING = r".*layers\.\d+\.(.*_proj(_\w+)?|mlp\.shared_expert_gate)"
-MINIATURE = Path(__file__).parents[1] / "data" / "miniature"
 
 
 def train(folder, base, seed=0, size=0.05, **settings):

@@ -8,12 +8,13 @@ from qwlab import Config, ConfigError
 from qwlab.lab import peers
 from qwlab.lab.bench import Benchmark, Case, parse_case, run_bench
 from qwlab.lab.tiny import make_tiny
+from tests.engine.helpers import MINIATURE
 
 DATA = Path(__file__).parents[1] / "data"
 
 
 def config(**settings):
-    return Config(model_path=str(DATA / "miniature"), device="cpu", env_file=False, **settings)
+    return Config(model_path=str(MINIATURE), device="cpu", env_file=False, **settings)
 
 
 def test_cases_as_people_type_them():

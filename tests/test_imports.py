@@ -80,7 +80,6 @@ def test_no_modules_import_each_other_in_a_circle():
         names = [name for name, _ in imports(ast.parse((ROOT / path).read_text("utf-8")), path.parts[:-1])]
         graph[module] = {each for name in names for each in (name, name.rpartition(".")[0]) if each in modules}
     graph["qwlab.engine.engine"].remove("qwlab.server.server")  # for engine.serve()
-    graph["qwlab.loader.metadata"].remove("qwlab.loader.gguf.metadata")  # read_metadata may give that subclass
     TopologicalSorter(graph).prepare()
 
 

@@ -15,8 +15,8 @@ from qwlab.loader.files import INDEX, shard_paths
 from qwlab.loader.lora import identity, read_adapter
 from qwlab.loader.metadata import read_metadata
 from qwlab.server.mcp_config import read_mcp_config
+from tests.engine.helpers import MINIATURE
 
-MINIATURE = Path(__file__).resolve().parents[1] / "data" / "miniature"
 YARN = '{"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}'
 SAVED = {
     "mark": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),

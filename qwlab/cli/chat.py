@@ -15,7 +15,8 @@ from qwlab.engine.engine import InferenceEngine
 from qwlab.engine.replies import Completion, Piece
 from qwlab.errors import QwlabError, RequestError
 from qwlab.lab.describe import describe_engine, describe_reply
-from qwlab.server.mcp import McpTools, Rounds
+from qwlab.server.mcp import McpTools
+from qwlab.server.rounds import Rounds
 
 HELP = "Ctrl-C stops a reply. /undo forgets the last turn, /clear all of them, and /exit or Ctrl-D leaves."
 

@@ -8,7 +8,6 @@ import math
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, is_dataclass
-from importlib.resources import files
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from qwlab.engine.options import whole
 from qwlab.errors import BudgetError, EngineError
 from qwlab.lab.layer_check import PHASES, Layers, PlainPath, layers_of
 from qwlab.lab.synthetic import MARKER
+from qwlab.lab.texts import bundled_text
 from qwlab.ops.quant import QuantWeight
 from qwlab.report import Report
 
@@ -148,10 +148,6 @@ def _diagnose(
             "sampler, the CUDA graphs, speculation (try SPECULATION=off), or rounding that grows through the layers."
         )
     return tuple(problems)
-
-
-def bundled_text() -> str:
-    return files(__package__).joinpath("check_text.txt").read_text("utf-8")
 
 
 def _choose_text(engine: InferenceEngine, most: int | None) -> tuple[list[int], bool, tuple[str, ...]]:

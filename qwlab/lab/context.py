@@ -6,23 +6,17 @@ stays usable, but other requests at the same time would be counted in.
 
 import random
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
-
-import torch
 
 from qwlab.engine.engine import InferenceEngine
 from qwlab.engine.options import whole
 from qwlab.engine.trace import StepRecord
 from qwlab.errors import RequestError
-from qwlab.lab.layer_check import layers_of
-from qwlab.lab.profile import cost_of, limits_of
+from qwlab.lab.op_clock import OpClock, hardware_limits
 from qwlab.lab.stored import Conditions, Stored, Table
-from qwlab.lab.twins import using
 
 __all__ = ["ContextProfile", "profile_context"]
 
@@ -79,7 +73,7 @@ def profile_context(
     lengths = check_lengths(engine, lengths)
     conditions, tell = Conditions.of(engine), progress or (lambda *_: None)
     ops = len(engine.memory().devices) == 1 if ops is None else ops
-    rates = _limits(engine, conditions) if ops else (0.0, 0.0)
+    rates = hardware_limits(engine, conditions.machine) if ops else (0.0, 0.0)
     profile = ContextProfile(conditions, *rates, [], [], [])
     draw = partial(random.Random().choices, range(engine.model.spec.vocab_size))
     try:
@@ -104,7 +98,7 @@ def profile_context(
                 }
             )
         if ops:
-            with _Clock(engine, profile.bytes_per_s, profile.flops).running() as clock:
+            with OpClock(engine, profile.bytes_per_s, profile.flops).running() as clock:
                 _run(engine, draw(k=lengths[-1]), 1, partial(tell, f"Timing each op at {lengths[-1]:,} tokens"))
             profile.ops.extend(clock.rows())
     except KeyboardInterrupt as interrupt:
@@ -141,89 +135,3 @@ def _run(
     since = started - engine.trace.started
     chunks = [step for step in list(engine.trace.steps) if step.time_s > since and step.prompt_tokens]
     return times[0] - started, times[-1] - times[0], chunks
-
-
-class _Clock:
-    """Marks the device's own time before and after every op of the layers, and reads the marks at the end."""
-
-    def __init__(self, engine: InferenceEngine, bytes_per_s: float, flops: float) -> None:
-        self._engine, self._rates, self._device = engine, (bytes_per_s, flops), engine.model.embedding.device
-        self._layer: str | None = None
-        self._context = self._tokens = self._place = 0
-        self._costs: dict[tuple[str, int], tuple[str, int, int]] = {}
-        self._calls: dict[tuple[int, int, str, str], list[tuple[Any, Any, float]]] = defaultdict(list)
-
-    @contextmanager
-    def running(self) -> Iterator["_Clock"]:
-        model, plain = self._engine.model, self._engine._ready().loop.worker.ops
-        with ExitStack() as stack:
-            stack.enter_context(
-                model.blocks[0].register_forward_pre_hook(lambda _, args: self._new_chunk(len(args[0])))
-            )
-            for kind, layer in layers_of(self._engine).values():
-                stack.enter_context(layer.register_forward_pre_hook(partial(self._enter, kind)))
-                stack.enter_context(layer.register_forward_hook(partial(self._enter, None)))
-            stack.enter_context(using(self._engine, plain.wrapped(self._time)))
-            yield self
-
-    def rows(self) -> Table:
-        return [
-            dict(zip(("context", "tokens", "layer", "op"), key, strict=True))
-            | {
-                "calls": len(calls),
-                "ms": sum(_between(start, end) for start, end, _ in calls),
-                "limit_ms": sum(limit for *_, limit in calls),
-            }
-            for key, calls in self._calls.items()
-        ]
-
-    def _new_chunk(self, tokens: int) -> None:
-        self._context, self._tokens, self._costs = self._context + tokens, tokens, {}
-
-    def _enter(self, kind: str | None, *_: object) -> None:
-        self._layer, self._place = kind, 0
-
-    def _time(self, name: str, op: Callable[..., Any], *args: Any, **options: Any) -> Any:
-        if self._layer is None:
-            return op(*args, **options)
-        # Working out a cost waits for the device, so only a chunk's first layer of each kind does it.
-        key = self._layer, self._place
-        label, size, work = self._costs[key] = self._costs.get(key) or cost_of(name, *args)
-        self._place += 1
-        start, result, end = _mark(self._device), op(*args, **options), _mark(self._device)
-        limit_ms = 1000 * max(size / self._rates[0], work / self._rates[1])
-        self._calls[self._context, self._tokens, self._layer, label].append((start, end, limit_ms))
-        return result
-
-
-def _mark(device: torch.device) -> Any:
-    if device.type == "cuda":
-        return torch.cuda.current_stream(device).record_event(torch.cuda.Event(enable_timing=True))
-    if device.type == "mps":
-        torch.mps.synchronize()
-    return time.perf_counter()
-
-
-def _between(start: Any, end: Any) -> float:
-    if isinstance(start, float):
-        return (end - start) * 1000
-    end.synchronize()
-    return float(start.elapsed_time(end))
-
-
-def _limits(engine: InferenceEngine, conditions: Conditions) -> tuple[float, float]:
-    """Bytes and operations a second: a known card's, or else the best of many plain copies and large products."""
-    like = engine.model.embedding
-    if known := limits_of(conditions.machine):
-        return known
-    side = 4096 if like.is_cuda else 512
-    matrix, source = torch.randn(side, side, dtype=like.dtype, device=like.device), like.new_zeros(2**25)
-    target = torch.empty_like(source)
-
-    def seconds(work: Callable[[], object], runs: int) -> float:
-        marks = [(_mark(like.device), work() is None, _mark(like.device)) for _ in range(runs)]
-        return min(_between(start, end) for start, _, end in marks) / 1000
-
-    return 2 * source.nbytes / seconds(lambda: target.copy_(source), 8), 2 * side**3 / seconds(
-        lambda: matrix @ matrix.T, 64
-    )

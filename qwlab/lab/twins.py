@@ -1,7 +1,5 @@
-"""The kernels beside their twins in plain torch: their source, and what swapping one for the other changes."""
+"""What changes when a kernel takes the place of its twin in plain torch."""
 
-import html
-import inspect
 import random
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
@@ -14,32 +12,13 @@ import numpy as np
 from qwlab.engine.engine import InferenceEngine
 from qwlab.engine.options import whole
 from qwlab.errors import ConfigError
+from qwlab.lab.side_by_side import SideBySide
 from qwlab.lab.stored import Conditions, Stored, Table
 from qwlab.lab.synthetic import MARKER
 from qwlab.lab.tiny import Gptq, make_tiny
 from qwlab.ops import OP_NAMES, TORCH, Ops
 
 __all__ = ["SideBySide", "Twins", "swap_each", "using", "write_small_model"]
-
-
-class SideBySide:
-    """The source of functions or Triton kernels, which a notebook shows next to each other where there is room."""
-
-    def __init__(self, *functions: Any) -> None:
-        plain = [getattr(function, "fn", function) for function in functions]
-        self._sources = {f"{each.__module__}.{each.__name__}": inspect.getsource(each) for each in plain}
-
-    def __repr__(self) -> str:
-        return "\n".join(f"# {name}\n{source}" for name, source in self._sources.items())
-
-    def _repr_html_(self) -> str:
-        style = "flex: 1 1 auto; max-width: 100%; overflow-x: auto; border-left: 3px solid #888; padding-left: 10px"
-        columns = "".join(
-            f'<div style="{style}"><b>{html.escape(name)}</b>'
-            f'<pre style="white-space: pre; font-size: 11px; margin: 4px 0">{html.escape(source)}</pre></div>'
-            for name, source in self._sources.items()
-        )
-        return f'<div style="display: flex; flex-wrap: wrap; gap: 14px">{columns}</div>'
 
 
 def write_small_model(folder: Path | str) -> Path:

@@ -18,10 +18,10 @@ from typing import Any, Self
 from qwlab.errors import ConfigError
 from qwlab.server.mcp_config import read_mcp_config
 from qwlab.server.mcp_link import Link, cause_of
+from qwlab.server.rounds import MAX_ROUNDS, Rounds, tool_message
 
-__all__ = ["MAX_ROUNDS", "McpTools", "tool_message"]
+__all__ = ["MAX_ROUNDS", "McpTools", "Rounds", "tool_message"]
 
-MAX_ROUNDS = 8  # of tool calls in one reply; the model must then answer
 MAX_RESULT_CHARACTERS = 50_000
 MAX_NAME = 64
 
@@ -121,35 +121,6 @@ class McpTools:
         if (extra := len(text) - MAX_RESULT_CHARACTERS) > 0:
             text = f"{text[:MAX_RESULT_CHARACTERS]}\n[{extra:,} more characters were cut]"
         return text.encode(errors="replace").decode()
-
-
-class Rounds:
-    """One reply's rounds of tool calls: the messages that they add to the chat, and when the model has to answer."""
-
-    def __init__(self) -> None:
-        self.messages: list[dict[str, Any]] = []
-        self._count = 0
-
-    @property
-    def spent(self) -> bool:
-        return self._count >= MAX_ROUNDS
-
-    def options(self, given: dict[str, Any]) -> dict[str, Any]:
-        """For the model's next turn. A forced choice holds only for its first, and its last has no tools."""
-        return given | {"tool_choice": "none" if self.spent else None} if self._count else given
-
-    def add_turn(self, text: str, reasoning: str, calls: list[dict[str, Any]]) -> None:
-        self._count += 1
-        said = {"content": text, "reasoning_content": reasoning, "tool_calls": calls}
-        self.messages.append({"role": "assistant", **said})
-
-    def add_result(self, call: Mapping[str, Any], result: str) -> None:
-        self.messages.append(tool_message(call, result))
-
-
-def tool_message(call: Mapping[str, Any], result: str) -> dict[str, Any]:
-    """The message that answers one of a Completion's `tool_calls`."""
-    return {"role": "tool", "tool_call_id": call["id"], "content": result}
 
 
 def _tool_name(server: str, tool: str) -> str:

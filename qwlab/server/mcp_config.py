@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from qwlab.errors import ConfigError
-from qwlab.textfile import parse_json, read_text
+from qwlab.textfile import COMMENT_KEYS, parse_json, read_text
 
 CALL_TIMEOUT_S = 60.0
 MAX_TIMEOUT_S = 3600
@@ -17,7 +17,7 @@ MAX_FILE_BYTES = 2**20
 
 _TRANSPORTS = {"stdio": "stdio", "http": "http", "streamablehttp": "http", "sse": "sse"}
 _KEYS = ("command", "args", "env", "cwd", "url", "headers", "type", "timeout", "disabled", "disabledTools")
-_REMARKS = ("name", "description", "autoApprove", "alwaysAllow", "comment", "_comment", "$comment", "//")
+_REMARKS = ("name", "description", "autoApprove", "alwaysAllow", *COMMENT_KEYS)
 _SYNONYMS = {"serverurl": "url", "httpurl": "url", "transport": "type", "transporttype": "type"}
 _SPELLINGS = {key.lower(): key for key in _KEYS} | _SYNONYMS
 # Other clients' keys are passed over, unless they sound as if they limit the tools or change how a server starts.

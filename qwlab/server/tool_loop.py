@@ -7,8 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from qwlab.server.errors import ApiError
-from qwlab.server.mcp import McpTools, Rounds
+from qwlab.server.mcp import McpTools
 from qwlab.server.protocol import Query
+from qwlab.server.rounds import Rounds
 from qwlab.server.updates import Update, Updates, Usage
 from qwlab.text.messages import plain_tools
 

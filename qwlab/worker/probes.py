@@ -1,4 +1,4 @@
-"""Probes and edits on the device.
+"""Probes on the device.
 
 An eager step reduces what it is asked for at each layer, so nothing piles up. A graph cannot know what will be asked:
 it ends by stacking all that its layers showed into fixed buffers, which are reduced after the replay.
@@ -20,14 +20,14 @@ from qwlab.ops import Ops
 from qwlab.ops.moe import route
 from qwlab.ops.types import Seats
 from qwlab.probes import KINDS
-from qwlab.step import Edit, Row, RowResult, Tap
+from qwlab.step import Row, RowResult, Tap
+from qwlab.worker.edits import Edits
 from qwlab.worker.inputs import Shape
 from qwlab.worker.pools import Pools
 from qwlab.worker.readings import QUERIES_AT_ONCE, attention_mass, decays, lens
 from qwlab.worker.seats import download, upload
 
 GRAPH_ROWS = 32  # a capture holds every layer's tensors until its end: about 1 MiB a row for the 35B model
-MASKED = -30_000.0  # added to a router's logit; finite in float16
 
 Show = Callable[[str, int, Tensor], None]  # a kind, a layer, and its tensor
 
@@ -90,7 +90,7 @@ class Prober:
         if deltas := [part.weights for part in model.modules() if isinstance(part, DeltaNet)]:
             self._gates = torch.stack([torch.stack([each.decay_rate, each.dt_bias]) for each in deltas], 1)
         self._slots: dict[int, int] = {}  # by seat
-        self._edits: dict[int, Edit] = {}  # by seat; the other seats' lines of the tables are zero
+        self._edits = Edits(model, len(seats.table))
 
     def prepare(self, rows: list[Row], order: list[int], shape: Shape) -> tuple[list[Job], Shape]:
         """Seat the rows' edits. Returns the step's jobs, and the shape of the graph that could run it."""
@@ -98,10 +98,10 @@ class Prober:
         for row in rows:
             if row.seating:
                 self._slots[row.seat] = row.seating.slot
-                self._seat(row.seat, row.edit)
+                self._edits.seat(row.seat, row.edit)
             if row.watches:
                 probed = True
-        if self._edits and (edits := [self._edits[row.seat] for row in rows if row.seat in self._edits]):
+        if (seated := self._edits.by_seat) and (edits := [seated[row.seat] for row in rows if row.seat in seated]):
             shape = shape._replace(steered=any(e.vectors for e in edits), masked=any(e.masks for e in edits))
         if not probed:
             return [], shape
@@ -122,7 +122,7 @@ class Prober:
                 if len(kept[kind]) == len(self._layers[kind]):
                     torch.stack(kept.pop(kind), 1, out=self._buffers[kind][: len(x)])
 
-        vectors, offsets = self._vectors if shape.steered else None, self._offsets if shape.masked else None
+        vectors, offsets = self._edits.vectors if shape.steered else None, self._edits.offsets if shape.masked else None
         routes = shape.probed or shape.masked or any(job.source == "routing" for job in jobs)
         return Taps(show, routes, seats, vectors, offsets)
 
@@ -165,44 +165,6 @@ class Prober:
         if comm.rank == 0:
             job.pieces.append([download(tensor) for tensor in results])
 
-    def _seat(self, seat: int, edit: Edit | None) -> None:
-        if old := self._edits.pop(seat, None):
-            if old.vectors:
-                self._vectors[:, seat].zero_()
-            if old.masks:
-                self._offsets[:, seat].zero_()
-        if edit:
-            self._edits[seat] = edit
-            if edit.vectors:
-                lines = {layer: torch.frombuffer(v, dtype=torch.float32) for layer, v in edit.vectors.items()}
-                self._write(self._vectors[:, seat], lines)
-            if edit.masks:
-                blank = torch.zeros(self._offsets.shape[2], device="cpu")
-                lines = {
-                    layer: blank.index_fill(0, blank.new_tensor([*ids], dtype=torch.long), MASKED)
-                    for layer, ids in edit.masks.items()
-                }
-                self._write(self._offsets[:, seat], lines)
-
-    def _write(self, table: Tensor, lines: dict[int, Tensor]) -> None:
-        host = torch.zeros(table.shape, dtype=table.dtype, device="cpu", pin_memory=table.is_cuda)
-        for layer, line in lines.items():
-            host[layer] = line
-        table.copy_(host.to(self.device, non_blocking=table.is_cuda))
-
-    def _zeros(self, *shape: int) -> Tensor:
-        return self.model.embedding.new_zeros(shape)
-
-    @cached_property
-    def _vectors(self) -> Tensor:
-        """[layers, seats, hidden]. The plan counts this table and the next."""
-        return self._zeros(len(self.model.blocks), len(self.seats.table), self.model.spec.hidden_size)
-
-    @cached_property
-    def _offsets(self) -> Tensor:
-        assert self.model.spec.experts
-        return self._zeros(len(self.model.blocks), len(self.seats.table), self.model.spec.experts.count)
-
     @cached_property
     def _buffers(self) -> dict[str, Tensor]:
         spec = self.model.spec.share(self.model.comm.ranks, self.model.comm.rank)
@@ -212,7 +174,8 @@ class Prober:
             "routing": (spec.experts.count if spec.experts else 0,),
             "decay": (spec.delta.value_heads if spec.delta else 0,),
         }
-        return {kind: self._zeros(GRAPH_ROWS, len(self._layers[kind]), *size) for kind, size in sizes.items()}
+        zeros = self.model.embedding.new_zeros
+        return {kind: zeros(GRAPH_ROWS, len(self._layers[kind]), *size) for kind, size in sizes.items()}
 
 
 def _jobs(rows: list[Row], order: list[int], device: torch.device) -> list[Job]:

@@ -1,13 +1,11 @@
 """Speculative rounds as CUDA graphs, on the trained miniature."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 from qwlab import Config, InferenceEngine
+from tests.engine.helpers import MINIATURE
 
-MINIATURE = Path(__file__).parents[2] / "data" / "miniature"
 PROMPTS = ["def read(self", "class Queue:\n", "import os\nimport sys\n\n", "The return value is", "    for name in"]
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.engine.helpers import EXACT, open_engine
+from tests.engine.helpers import EXACT, MINIATURE, open_engine
 
 from .cases import GPU
 
@@ -28,7 +28,7 @@ def run_module(*arguments, **environment):
 def test_the_miniature_speculates_on_the_kernels_as_it_decodes_on_torch():
     replies = []
     for settings in ({"kernels": "torch"}, {"kernels": "triton", "speculation": "mtp"}):
-        with open_engine(ROOT / "data" / "miniature", **settings) as engine:
+        with open_engine(MINIATURE, **settings) as engine:
             replies.append(engine.complete("def __init__", max_new_tokens=4, **EXACT))
     assert engine.trace.steps[1].drafts and engine.trace.count("step") < 4
     assert replies[0].tokens == replies[1].tokens

@@ -16,7 +16,7 @@ from qwlab.lab.inside import compare_experts, find_directions, sweep_steering
 from qwlab.lab.presets import PRESETS
 from qwlab.loader.metadata import parse_metadata
 from qwlab.probes import KINDS
-from tests.engine.helpers import GREEDY, PLAIN, ids, open_engine
+from tests.engine.helpers import GREEDY, MINIATURE, PLAIN, ids, open_engine
 from tests.probes.hooks import MOE, hooked
 
 ROOT = Path(__file__).parents[2]
@@ -152,7 +152,7 @@ def test_a_direction_is_tested_on_held_out_prompts(engine):
 
 
 def test_the_miniature_can_be_steered_and_the_manuals_example_runs(start):
-    engine = start(ROOT / "data" / "miniature")
+    engine = start(MINIATURE)
     code = ["x = y[0]", "self.a = f(b)", "return (a, b)", "if n > 0:", "d[k] += 1"]
     prose = ["It is the", "When they are", "This is not", "There will be", "One of these"]
     sweep = sweep_steering(engine, "The", find_directions(engine, code, prose), 1, [-1, 1], new_tokens=16)

@@ -1,7 +1,5 @@
 """Readings and edits equal those of hooks on transformers, however the engine came to run the tokens."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
@@ -9,7 +7,7 @@ import torch
 from qwlab import MaskExperts, Probe, Steer
 from qwlab.lab.tiny import make_tiny
 from qwlab.worker import readings
-from tests.engine.helpers import GREEDY, PLAIN, ids, loop_of, pretend_graphs, user
+from tests.engine.helpers import GREEDY, MINIATURE, PLAIN, ids, loop_of, pretend_graphs, user
 from tests.probes import hooks
 from tests.probes.hooks import MOE, assert_true, hooked
 
@@ -169,7 +167,7 @@ def test_speculation_waits_for_probes_and_edits(start, overlap):
 
 
 def test_a_probed_run_may_join_one_that_has_drafts_in_flight(start, overlap):
-    engine = start(Path(__file__).parents[2] / "data" / "miniature", speculation="mtp")
+    engine = start(MINIATURE, speculation="mtp")
     loop_of(engine).scheduler.break_even = 0
     prompt = engine.tokenizer.encode("def read(self")
     with engine.stream(prompt, max_new_tokens=30, probes=Probe("hidden", positions=-1), **GREEDY) as stream:

@@ -1,7 +1,6 @@
 """More ranks change nothing. The truth is transformers' pass over the whole model."""
 
 import pickle
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +10,17 @@ import qwlab
 from qwlab import EngineError, RequestError
 from qwlab.lab.tiny import FAMILIES, Gptq, make_tiny
 from qwlab.memory import plan_memory
-from tests.engine.helpers import EXACT, GREEDY, assert_exact, assert_greedy, ids, loop_of, open_engine, run_exact
+from tests.engine.helpers import (
+    EXACT,
+    GREEDY,
+    MINIATURE,
+    assert_exact,
+    assert_greedy,
+    ids,
+    loop_of,
+    open_engine,
+    run_exact,
+)
 from tests.ranks import inside
 
 DETAILED = EXACT | {"max_new_tokens": 6, "prompt_logprobs": True}
@@ -57,7 +66,7 @@ def test_weights_quantised_at_load(start, tmp_path):
 @pytest.mark.parametrize("drafted", [300, 700])
 def test_speculation_with_the_draft_head_on_one_rank_or_both(start, drafted):
     folder, settings = (
-        Path(__file__).parents[2] / "data" / "miniature",
+        MINIATURE,
         {"speculation": "mtp", "draft_vocab_size": drafted},
     )
     with open_engine(folder, **settings) as alone:

@@ -10,11 +10,11 @@ import torch
 from qwlab.errors import CheckpointError
 from qwlab.families import read_spec
 from qwlab.fields import Fields
+from qwlab.loader.configs import Metadata
 from qwlab.loader.gguf.header import Header, read_header
 from qwlab.loader.gguf.inventory import GgufInventory
 from qwlab.loader.gguf.tokenizer import GgufTokenizer, stop_ids
 from qwlab.loader.layout import Shape
-from qwlab.loader.metadata import Metadata
 from qwlab.loader.sources import Form
 from qwlab.spec import ModelSpec
 

@@ -1,0 +1,75 @@
+"""How far two engines agree, when only one of them fits at a time."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from qwlab.engine.engine import InferenceEngine
+from qwlab.engine.options import whole
+from qwlab.errors import RequestError
+from qwlab.lab.describe import count
+from qwlab.lab.stored import Conditions, Stored, Table
+
+
+@dataclass(frozen=True, repr=False)
+class Answers(Stored):
+    """Greedy replies, kept so that a second engine can be compared after the first has given its memory back."""
+
+    replies: Table
+
+    def records(self) -> Table:
+        return self.replies
+
+    def shown(self) -> Table:
+        return [{name: repr(reply[name][:60]) for name in ("prompt", "text")} for reply in self.replies]
+
+
+def answer(engine: InferenceEngine, prompts: Iterable[str], new_tokens: int = 32) -> Answers:
+    if isinstance(prompts, str) or not (prompts := list(prompts)) or not all(isinstance(p, str) for p in prompts):
+        raise RequestError("answer takes a list of one or more strings.")
+    options = {"max_new_tokens": whole("new_tokens", new_tokens, 1), "temperature": 0, "ignore_eos": True}
+    rows = []
+    for prompt in prompts:
+        reply = engine.complete(prompt, logprobs=0, **options)
+        rows.append({"prompt": prompt, "text": reply.text, "tokens": reply.tokens, "logprobs": reply.logprobs})
+    return Answers(Conditions.of(engine), rows)
+
+
+@dataclass(frozen=True, repr=False)
+class Agreement(Stored):
+    other_ranks: int  # of the engine that was compared
+    other_machine: str
+    replies: Table
+
+    def headline(self) -> str:
+        return f"{self.conditions.line}.\nCompared with {count(self.other_ranks, 'rank')} on {self.other_machine}."
+
+    def records(self) -> Table:
+        return self.replies
+
+    def shown(self) -> Table:
+        return [
+            {
+                "prompt": repr(reply["prompt"][:40]),
+                "tokens": "the same" if reply["first_changed"] is None else f"differ from {reply['first_changed']}",
+                "largest difference in log-probability": f"{max(reply['differences']):.2g}",
+            }
+            for reply in self.replies
+        ]
+
+
+def compare_answers(answers: Answers, engine: InferenceEngine) -> Agreement:
+    """`engine` answers the same prompts. It also scores the given replies, so a changed token ends no comparison."""
+    rows = []
+    for given in answers.replies:
+        prompt, tokens = engine._ready().prompt_ids(given["prompt"]), given["tokens"]
+        own = engine.complete(prompt, max_new_tokens=len(tokens), temperature=0, ignore_eos=True).tokens
+        differences = abs(engine.score(prompt + tokens)[-len(tokens) :] - given["logprobs"]).tolist()
+        rows.append(
+            {"prompt": given["prompt"], "first_changed": first_changed(tokens, own), "differences": differences}
+        )
+    return Agreement(answers.conditions, len(engine.memory().devices), Conditions.of(engine).machine, rows)
+
+
+def first_changed(tokens: list[int], others: list[int]) -> int | None:
+    """The index of the first of `tokens` that `others` lacks in its place."""
+    return next((index for index, token in enumerate(tokens) if others[index : index + 1] != [token]), None)
