@@ -33,6 +33,23 @@ def test_a_run_is_saved_and_read_back(tmp_path):
     assert result.setup["speculation"] == "off" and "tokens_a_round" not in alone
 
 
+def test_two_ranks_are_timed_and_count_the_experts_that_one_does():
+    one, two = (run_bench(config(tensor_parallel_size=n), cases=["6x8+4"], repeats=1) for n in (1, 2))
+    assert "2 ranks" in two.setup["device"] and two.rows[0]["decode_tokens_per_s"] > 0
+    assert two.rows[0]["experts_a_layer"] == one.rows[0]["experts_a_layer"] > 2
+
+
+def test_a_failed_save_keeps_the_old_file_and_a_link_stays_a_link(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "latest.json").symlink_to("run.json")
+    old = Benchmark({}, [{"case": "old"}], {})
+    old.save("~/latest.json")
+    (tmp_path / "run.json.partial").mkdir()
+    with pytest.raises(ConfigError, match="Cannot write"):
+        Benchmark({}, [], {}).save("~/latest.json")
+    assert (tmp_path / "latest.json").is_symlink() and Benchmark.load("~/run.json") == old
+
+
 def test_speculation_is_timed_by_the_round():
     (row,) = run_bench(config(speculation="mtp"), cases=["1x8+20"], repeats=1).rows
     assert 1 <= row["tokens_a_round"] <= 4

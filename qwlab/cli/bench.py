@@ -30,9 +30,5 @@ def run(config: Config, args: Namespace) -> int:
 
     from qwlab.lab.bench import run_bench
 
-    say(
-        repr(
-            run_bench(config, cases=args.cases or None, repeats=args.repeats, profile=args.profile, output=args.output)
-        )
-    )
+    say(run_bench(config, cases=args.cases, repeats=args.repeats, profile=args.profile, output=args.output))
     return 0

@@ -3,22 +3,26 @@
 import datetime
 import json
 import logging
+import os
 import platform
 import random
 import re
 import statistics
 import time
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy
+
 from qwlab.config import Config
 from qwlab.engine.engine import InferenceEngine
 from qwlab.errors import ConfigError
-from qwlab.report import Report
+from qwlab.lab.result_files import reading, write_whole
+from qwlab.probes import Probe
+from qwlab.report import GIB, Report
 from qwlab.spec import ModelSpec
 from qwlab.step import ROUND
 
@@ -52,16 +56,11 @@ class Benchmark(Report):
 
     @classmethod
     def load(cls, path: Path | str) -> "Benchmark":
-        try:
-            stored = json.loads(Path(path).read_bytes())
-            if stored["version"] > VERSION:
-                raise ConfigError(f"{path} was written by a later qwlab (format {stored['version']}). Upgrade.")
+        with reading(path, VERSION, "is not a benchmark file that can be read") as stored:
             return cls(**stored)
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise ConfigError(f"{path} is not a benchmark file that can be read: {error!r}") from None
 
-    def save(self, path: Path) -> None:
-        path.write_text(json.dumps(asdict(self), indent=1) + "\n")
+    def save(self, path: Path | str) -> None:
+        write_whole(path, json.dumps(asdict(self), indent=1) + "\n")
 
     def headline(self) -> str:
         setup = self.setup
@@ -107,7 +106,7 @@ def run_bench(
     cases: list[str] | None = None,
     repeats: int = 3,
     profile: bool = False,
-    output: Path | None = None,
+    output: Path | str | None = None,
 ) -> Benchmark:
     """Load the model with the prefix cache off, and time each case. Default cases that do not fit are left out.
 
@@ -116,15 +115,20 @@ def run_bench(
     chosen = [parse_case(text) for text in cases or ()]
     if repeats < 1:
         raise ConfigError(f"repeats must be 1 or more, not {repeats}.")
+    output = Path(os.path.expanduser(output)) if output else None
     if output and (output.is_dir() or not output.parent.is_dir()):
         raise ConfigError(f"Cannot write {output}: name a file in a folder that exists.")
     started, config = time.perf_counter(), config.replace(prefix_cache=False)
     config.speculation = "off" if config.speculation == "auto" else config.speculation
     import torch
 
-    if not config.max_num_seqs and not config.max_gpu_memory_gb and torch.cuda.is_available():
-        config.max_gpu_memory_gb = torch.cuda.get_device_properties(0).total_memory * 0.9 / 2**30
+    from qwlab.worker.device import choose_device
+
+    if not config.max_num_seqs and not config.max_gpu_memory_gb and (device := choose_device(config)).type == "cuda":
+        config.max_gpu_memory_gb = torch.cuda.get_device_properties(device).total_memory * 0.9 / GIB
     with InferenceEngine(config) as engine:
+        if profile and len(engine.memory().devices) > 1:
+            raise ConfigError("The profile times each op in this process, so it needs TENSOR_PARALLEL_SIZE=1.")
         setup = setup_of(engine, repeats, started)
         engine._ready().loop.scheduler.break_even = 0
         chosen = chosen or _cases_that_fit(engine)
@@ -143,7 +147,6 @@ def run_bench(
 def time_case(engine: InferenceEngine, case: Case, repeats: int, **options: Any) -> dict[str, Any]:
     """The first token's time ends when every sequence has one, and the decoding rate is the total from then on."""
     runs: list[dict[str, float]] = []
-    experts: dict[str, float] = {}
     options |= {"ignore_eos": True, **(SAMPLED if case.sampled else {"temperature": 0})}
     for prompts in prompts_for(case, repeats, engine.model.spec.vocab_size):
         engine.trace.clear()
@@ -151,18 +154,18 @@ def time_case(engine: InferenceEngine, case: Case, repeats: int, **options: Any)
         ids = [engine.create_sequence(prompt) for prompt in prompts]
         streams = [engine.generate(id_, case.new, **options) for id_ in ids]
         steps = zip(*streams, strict=True)
-        next(steps)
+        columns = [next(steps)]
         first, early = time.perf_counter(), sum(step.new_tokens for step in engine.trace.steps)
-        deque(steps, maxlen=0)
+        columns += steps
         rate = (case.sequences * case.new - early) / (time.perf_counter() - first)
         runs.append(figures(first - started, rate))
         if rounds := [step for step in engine.trace.steps if step.drafts]:
             each = sum(step.new_tokens for step in rounds) / sum(step.drafts for step in rounds) * (ROUND - 1)
             runs[-1] |= {"tokens_a_round": round(each, 2), "round_ms": round(1000 * each * case.sequences / rate, 2)}
-        experts = _distinct_experts(engine, ids) if len(runs) == 1 else experts
         for id_ in ids:
             engine.free(id_)
-    return row_of(case, runs) | experts
+    sequences = [[*prompt, *reply] for prompt, reply in zip(prompts, zip(*columns, strict=True), strict=True)]
+    return row_of(case, runs) | _distinct_experts(engine, sequences, options.get("adapter"))
 
 
 def prompts_for(case: Case, repeats: int, vocab_size: int) -> Iterator[list[list[int]]]:
@@ -184,36 +187,23 @@ def default_cases(spec: ModelSpec, on_gpu: bool) -> tuple[str, ...]:
     return (HYBRID_CASES if spec.delta else DENSE_CASES) if on_gpu else CPU_CASES
 
 
-def _distinct_experts(engine: InferenceEngine, ids: list[int]) -> dict[str, float]:
-    """How many a layer takes for the sequences' next tokens. Routing that collapsed would flatter every batch."""
-    from qwlab.model.layers import Experts
-    from qwlab.ops.linear import linear
-    from qwlab.ops.moe import route
-
-    picked: dict[Any, set[int]] = {
-        layer: set() for layer in engine.model.blocks.modules() if isinstance(layer, Experts)
-    }
-    if not picked:
+def _distinct_experts(engine: InferenceEngine, sequences: list[list[int]], adapter: str | None) -> dict[str, float]:
+    """How many a layer takes for the sequences' last tokens. Routing that collapsed would flatter every batch."""
+    if not (experts := engine.model.spec.experts):
         return {}
+    if len(sequences) == 1:
+        return {"experts_a_layer": float(experts.picks)}
+    from qwlab.lab.inside.runs import reading_of, run_all
 
-    def note(layer: Experts, inputs: tuple[Any, ...]) -> None:
-        logits = linear(inputs[0][-len(ids) :], layer.weights.inputs, norm=layer.weights.norm)
-        picked[layer].update(route(logits, layer.spec)[0].flatten().tolist())
-
-    hooks = [layer.register_forward_pre_hook(note) for layer in picked]
-    with engine.eager():
-        for stream in [engine.generate(id_, 1) for id_ in ids]:
-            next(stream, None)
-    for hook in hooks:
-        hook.remove()
-    return {"experts_a_layer": round(statistics.fmean(map(len, picked.values())), 1)}
+    replies = run_all(engine, sequences, probes=Probe("routing", positions=-1), adapter=adapter)
+    picks = numpy.concatenate([reading_of(reply, "routing").ids for reply in replies])
+    return {"experts_a_layer": round(statistics.fmean(len(numpy.unique(each)) for each in picks.swapaxes(0, 1)), 1)}
 
 
 def _cases_that_fit(engine: InferenceEngine) -> list[Case]:
     status, pool = engine.status(), engine.memory().devices[0].pages * engine.config.block_size
-    on_gpu = "cuda" in str(status.device)
     cases = []
-    for case in map(parse_case, default_cases(engine.model.spec, on_gpu)):
+    for case in map(parse_case, default_cases(engine.model.spec, engine._ready().loop.worker.on_gpu)):
         length = case.prompt + case.new + 1
         if length > status.max_sequence_length or case.sequences > min(status.max_num_seqs, pool // length):
             logging.getLogger("qwlab").warning("Leaving out %s, which does not fit with these settings.", case.name)

@@ -17,7 +17,7 @@ GAIN = 0.25  # what a module's outputs gain, over the size of its inputs
 
 def write_random_adapter(folder: Path | str, model_folder: Path | str, rank: int = 16, *, seed: int = 0) -> Path:
     """On every module that an adapter may touch, which is the slowest case."""
-    folder, rank = Path(folder), whole("rank", rank, 1)
+    folder, rank = Path(folder).expanduser(), whole("rank", rank, 1)
     shapes = adaptable(read_metadata(locate(str(model_folder), weights=False)).spec)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise ConfigError(f"{folder} is not an empty folder. Name a new one.")

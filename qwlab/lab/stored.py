@@ -14,6 +14,7 @@ import torch
 from qwlab.engine.engine import InferenceEngine
 from qwlab.errors import ConfigError
 from qwlab.lab.describe import count
+from qwlab.lab.result_files import reading, write_whole
 from qwlab.lab.synthetic import MARKER
 from qwlab.report import Report
 
@@ -71,27 +72,17 @@ class Stored(Report):
         return f"{self.conditions.line}."
 
     def save(self, path: Path | str) -> None:
-        path, content = Path(path), {"version": VERSION, "kind": type(self).__name__} | asdict(self)
+        content = {"version": VERSION, "kind": type(self).__name__} | asdict(self)
         lines = [f"{json.dumps(name)}: {_dump(value)}" for name, value in content.items()]
-        partial = path.with_name(f"{path.name}.partial")
-        try:
-            partial.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-            partial.replace(path)
-        except OSError as error:
-            raise ConfigError(f"Cannot write {path}: {error.strerror}.") from None
+        write_whole(path, "{\n" + ",\n".join(lines) + "\n}\n")
 
     @classmethod
     def load(cls, path: Path | str) -> Self:
-        try:
-            stored = json.loads(Path(path).read_bytes())
-            if stored["version"] > VERSION:
-                raise ConfigError(f"{path} was written by a later qwlab (format {stored['version']}). Upgrade.")
+        with reading(path, VERSION, f"cannot be read as a {cls.__name__}") as stored:
             if stored["kind"] != cls.__name__:
                 raise ConfigError(f"{path} holds a {stored['kind']!s:.40}, not a {cls.__name__}.")
             values = {field.name: _restore(stored[field.name]) for field in fields(cls)}
             return cls(**values | {"conditions": Conditions(**stored["conditions"])})
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise ConfigError(f"{path} cannot be read as a {cls.__name__}: {error!r}") from None
 
 
 def _dump(value: object) -> str:

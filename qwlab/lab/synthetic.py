@@ -58,7 +58,7 @@ def write_random_checkpoint(
 
     Values are drawn on `device`, by default a GPU if there is one, and depend on its kind as well as on the seed.
     """
-    folder, config = Path(folder), _resolve(preset_or_config, layers)
+    folder, config = Path(folder).expanduser(), _resolve(preset_or_config, layers)
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     manifest = plan_tensors(config, extras=layers is None)
     shards, total = plan_shards(manifest), sum(planned.size for planned in manifest.values())

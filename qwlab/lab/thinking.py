@@ -1,5 +1,6 @@
 """What thinking buys: accuracy on checkable questions against `thinking_budget`, in a run that can be resumed."""
 
+import os
 import random
 import re
 from collections.abc import Iterable, Mapping
@@ -75,7 +76,7 @@ def sweep_budgets(
     if not can_think(engine):
         raise RequestError(f"{study.conditions.model} cannot think: its chat template has no thinking block.")
     engine._ready().check_length(budgets[-1] + ANSWER_TOKENS, 0)
-    if path and Path(path).exists():
+    if path and os.path.exists(os.path.expanduser(path)):
         earlier = ThinkingStudy.load(path)
         if (earlier.conditions.model, earlier.seed) != (study.conditions.model, seed):
             raise ConfigError(f"{path} holds a run of {earlier.conditions.model}, seed {earlier.seed}. Name another.")

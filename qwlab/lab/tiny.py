@@ -73,7 +73,7 @@ def make_tiny(
 
     if family not in FAMILIES:
         raise ConfigError(f"Unknown family {family!r}: choose from {', '.join(FAMILIES)}.")
-    folder, hybrid = Path(folder), family.startswith("qwen3_5")
+    folder, hybrid = Path(folder).expanduser(), family.startswith("qwen3_5")
     settings = copy.deepcopy(_COMMON | FAMILIES[family] | config_overrides)
     config = AutoConfig.for_model(f"{family}_text" if hybrid else family, **settings)
     with torch.random.fork_rng(devices=[]):
