@@ -5,13 +5,14 @@ import random
 import signal
 import threading
 import time
+from statistics import fmean
 
-import numpy as np
 import pytest
 
 import qwlab
 from qwlab import Config
 
+from .agreement import SAMPLED, divergence
 from .watch import ids, limited
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -35,6 +36,20 @@ def test_249_000_tokens_and_an_overfull_pool_under_48_gib(full_size):
         assert engine.trace.count("high_watermark") and engine.trace.count("evict")
 
 
+def test_a_full_step_of_short_prompts_under_48_gib(full_size):
+    prompts = [ids(32, seed) for seed in range(256)]
+    with limited(full_size, 48, max_sequence_length=4096, max_num_seqs=256, prefix_cache=False) as engine:
+        items = [{"prompt": prompt, "seed": seed} for seed, prompt in enumerate(prompts)]
+        replies = engine.batch(items, max_new_tokens=8, progress=False, **SAMPLED)[::8]
+        assert max(step.prompt_tokens for step in engine.trace.steps) == 256 * 32
+        own, control = (
+            fmean(divergence(engine, *pair) for pair in zip(each, replies, strict=True))
+            for each in (prompts[::8], prompts[1::8])
+        )
+        print(f"KL of the crowd's replies from each alone: {own:.5f}; after another prompt: {control:.5f}")
+    assert own < control / 10
+
+
 def test_200_000_tokens_under_32_gib(full_size):
     document = ids(200_000, 3)
     with limited(full_size, 32, max_sequence_length=201_000) as engine:
@@ -45,20 +60,16 @@ def test_200_000_tokens_under_32_gib(full_size):
         print(f"Ctrl-C took {time.perf_counter() - sent[0]:.3f} s.")
 
         first = document + ids(30, 5)
-        options = {"temperature": 1, "top_k": 0, "top_p": 1, "seed": 0, "ignore_eos": True, "logprobs": 0}
-        reply = engine.complete(first, max_new_tokens=512, **options)
+        reply = engine.complete(first, max_new_tokens=512, seed=0, **SAMPLED)
         print(f"Its longest wait would be a step: {max(step.step_ms for step in engine.trace.steps):.0f} ms.")
         started = time.perf_counter()
         second = engine.complete(document + ids(30, 6), max_new_tokens=1)
         print(f"Second question: {time.perf_counter() - started:.3f} s, {second.cached_tokens:,} tokens reused.")
         assert second.cached_tokens > 195_000
 
-        log_ratios = [
-            engine.score(before + reply.tokens)[-512:] - np.array(reply.logprobs) for before in (first, ids(20_000, 8))
-        ]
-        divergence, control = ((np.expm1(each) - each).mean() for each in log_ratios)
-        print(f"KL of decoding from a cold prefill: {divergence:.5f}; after another document: {control:.5f}")
-    assert divergence < 0.002 < control
+        own, control = (divergence(engine, before, reply) for before in (first, ids(20_000, 8)))
+        print(f"KL of decoding from a cold prefill: {own:.5f}; after another document: {control:.5f}")
+    assert own < 0.002 < control
 
 
 def test_the_longest_sequence_that_the_plan_promises_for_24_gib(full_size):

@@ -18,9 +18,10 @@ from qwlab.worker.device import choose_device
 from qwlab.worker.load import load_worker
 from tests.ranks.inside import reserved_bytes
 
+from .agreement import SAMPLED, divergence
+
 LENGTH, NEW = 200_100, 24
 CASES = [(1, 1024, 1), (64, 1024, 1), (1, 200_000, 1), (1, 0, 8192), (1, 191_808, 8192)]  # rows, position, tokens
-SAMPLED = {"temperature": 1, "top_k": 0, "top_p": 1, "seed": 0, "ignore_eos": True, "logprobs": 0}
 
 
 def settings(folder, **changes):
@@ -28,12 +29,6 @@ def settings(folder, **changes):
     pages = (LENGTH + NEW) // 16 + 2
     sizes = {"max_sequence_length": 16 * pages, "num_gpu_blocks": pages, "max_num_seqs": 1, "prefix_cache": False}
     return Config(model_path=str(folder), speculation="off", env_file=False, **sizes | changes)
-
-
-def divergence(engine, prompt, reply):
-    """An estimate of KL from the distributions that `reply` was drawn from to those of `engine`."""
-    log_ratio = engine.score(prompt + reply.tokens)[-len(reply.tokens) :] - np.array(reply.logprobs)
-    return (np.expm1(log_ratio) - log_ratio).mean()
 
 
 def test_two_ranks_on_one_card_agree_with_one_past_200_000_tokens(full_size):
@@ -55,12 +50,12 @@ def test_two_ranks_on_one_card_agree_with_one_past_200_000_tokens(full_size):
         group = two._ready().loop.worker
         assert isinstance(group, ranks.RankGroup) and two.status().kernels == "triton"
 
-        reply = two.complete(prompt[:300], max_new_tokens=NEW, **SAMPLED)
+        reply = two.complete(prompt[:300], max_new_tokens=NEW, seed=0, **SAMPLED)
         short, control = (divergence(one, tokens, reply) for tokens in (prompt[:300], prompt[300:600]))
         note(f"KL at 300 tokens: {short:.5f}; from another prompt: {control:.5f}. {reply.timings}")
         assert short < 0.05, "wrong already, so not worth the long run"
 
-        reply = two.complete(prompt, max_new_tokens=NEW, **SAMPLED)
+        reply = two.complete(prompt, max_new_tokens=NEW, seed=0, **SAMPLED)
         reported = np.array([device.total_bytes for device in two.memory().devices])
         held = np.array(group.each(reserved_bytes))
         note(f"GiB a rank: {reported / GIB} reported, {held / GIB} reserved by torch. {reply.timings}")
