@@ -102,11 +102,16 @@ def _plan_tensor(name: str, shape: Shape, spec: ModelSpec) -> Planned:
     return Planned(dtype, shape, size - spec.norm_offset, 0.1)
 
 
+def shrinkage(module: str, spec: ModelSpec) -> float:
+    """What the model's depth multiplies a module's random weights by."""
+    power = next((power for end, power in _SHRINKING.items() if module.endswith(end)), 0)
+    return min(FULL_GAIN_LAYERS / len(spec.blocks), 1) ** power
+
+
 def _plan_linear(module: str, shape: Shape, spec: ModelSpec, quant: GptqSettings | None) -> Manifest:
     (outputs, inputs), dtype = shape, _plain_dtype(spec)
     std = next((gain for end, gain in _GAINS.items() if module.endswith(end)), 1.0) / inputs**0.5
-    power = next((power for end, power in _SHRINKING.items() if module.endswith(end)), 0)
-    std *= min(FULL_GAIN_LAYERS / len(spec.blocks), 1) ** power
+    std *= shrinkage(module, spec)
     if quant is None:
         return {"weight": Planned(dtype, shape, 0.0, std)}
     groups = -(-inputs // quant.group_size) if quant.group_size > 0 else 1

@@ -8,22 +8,23 @@ from safetensors.torch import save_file
 
 from qwlab.engine.options import whole
 from qwlab.errors import ConfigError
+from qwlab.lab.manifest import shrinkage
 from qwlab.loader.hub import locate
 from qwlab.loader.lora import CONFIG, WEIGHTS, adaptable
 from qwlab.loader.metadata import read_metadata
 
-GAIN = 0.25  # what a module's outputs gain, over the size of its inputs
+GAIN = 0.25  # what a module's outputs gain, over the size of its inputs; it shrinks with a random model's branches
 
 
 def write_random_adapter(folder: Path | str, model_folder: Path | str, rank: int = 16, *, seed: int = 0) -> Path:
     """On every module that an adapter may touch, which is the slowest case."""
     folder, rank = Path(folder).expanduser(), whole("rank", rank, 1)
-    shapes = adaptable(read_metadata(locate(str(model_folder), weights=False)).spec)
+    shapes = adaptable(spec := read_metadata(locate(str(model_folder), weights=False)).spec)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise ConfigError(f"{folder} is not an empty folder. Name a new one.")
     generator, tensors = torch.Generator().manual_seed(seed), {}
     for module, (outputs, inputs) in shapes.items():
-        for kind, shape, gain in (("A", (rank, inputs), 1.0), ("B", (outputs, rank), GAIN)):
+        for kind, shape, gain in (("A", (rank, inputs), 1.0), ("B", (outputs, rank), GAIN * shrinkage(module, spec))):
             noise = torch.randn(shape, generator=generator) * (gain / shape[1] ** 0.5)
             tensors[f"base_model.model.model.{module}.lora_{kind}.weight"] = noise.bfloat16()
     # A pattern, since peft takes a list that names `gate_proj` to mean the routed experts too.
