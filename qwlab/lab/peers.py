@@ -4,6 +4,7 @@ python -m qwlab.lab.peers {vllm,transformers} MODEL OUTPUT.json [CASE ...]
 """
 
 import argparse
+import importlib.util
 import itertools
 import os
 import time
@@ -28,6 +29,9 @@ Runner = Callable[[list[list[int]], Case], list[tuple[float, list[int]]]]
 def start_vllm(folder: Path, hybrid: bool) -> tuple[Runner, dict[str, Any]]:
     """vLLM in this process with its defaults, but for no prefix cache and no text. It makes its own random weights."""
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1")
+    if not (flashinfer := bool(importlib.util.find_spec("flashinfer"))):
+        print("FlashInfer is absent, so vLLM will sample without it, which may be slower.")
+        os.environ["VLLM_USE_FLASHINFER_SAMPLER"] = "0"  # or vLLM does not start
     import vllm
     from vllm.model_executor.model_loader import weight_utils
 
@@ -53,7 +57,7 @@ def start_vllm(folder: Path, hybrid: bool) -> tuple[Runner, dict[str, Any]]:
         return steps
 
     facts = {"kernels": f"vLLM {vllm.__version__}", "weights": "random", "dtype": "bfloat16", "settings": settings}
-    return run, facts | {"device": torch.cuda.get_device_name()}
+    return run, facts | {"device": torch.cuda.get_device_name(), "flashinfer": flashinfer}
 
 
 @torch.no_grad()
