@@ -56,7 +56,7 @@ def short_text(brief, monkeypatch, tmp_path):
     """Sense is judged only on the whole of the bundled text, and its start is enough to tell nonsense by."""
     text = files("qwlab.lab").joinpath("check_text.txt").read_text("utf-8")
     (tmp_path / "check_text.txt").write_text(" ".join(text.split(" ")[:50]), "utf-8")
-    monkeypatch.setattr(check, "files", lambda package: tmp_path)
+    monkeypatch.setattr("qwlab.lab.texts.files", lambda package: tmp_path)
 
 
 @pytest.fixture
