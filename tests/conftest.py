@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from pathlib import Path
@@ -14,6 +15,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 # A shell starts background jobs with Ctrl-C ignored, and several tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    """Or every full collection would walk through all that torch and transformers have loaded."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
