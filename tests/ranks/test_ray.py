@@ -15,7 +15,8 @@ from tests.engine.helpers import GREEDY, open_engine
 @pytest.fixture(scope="module")
 def ray(tmp_path_factory):
     """On loopback. Without a cluster file in its home, Ray asks cloud metadata servers even with its statistics off."""
-    home = tmp_path_factory.mktemp("home")
+    home = tmp_path_factory.getbasetemp() / "ray-home"  # one a process: Ray saves its token there only once
+    home.mkdir(exist_ok=True)
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HOME", str(home))
