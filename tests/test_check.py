@@ -52,11 +52,10 @@ def brief(monkeypatch):
 
 
 @pytest.fixture
-def short_text(brief, monkeypatch, tmp_path):
+def short_text(brief, monkeypatch):
     """Sense is judged only on the whole of the bundled text, and its start is enough to tell nonsense by."""
-    text = files("qwlab.lab").joinpath("check_text.txt").read_text("utf-8")
-    (tmp_path / "check_text.txt").write_text(" ".join(text.split(" ")[:50]), "utf-8")
-    monkeypatch.setattr("qwlab.lab.texts.files", lambda package: tmp_path)
+    start = " ".join(check.bundled_text().split(" ")[:50])
+    monkeypatch.setattr(check, "bundled_text", lambda: start)
 
 
 @pytest.fixture

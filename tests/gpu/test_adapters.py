@@ -7,8 +7,10 @@ import numpy as np
 from qwlab import Config, InferenceEngine
 from qwlab.lab.random_adapter import write_random_adapter
 
+from . import agreement
+
 PROMPT, NEW = 32, 160
-SAMPLED = {"max_new_tokens": NEW, "temperature": 1, "top_k": 0, "top_p": 1, "ignore_eos": True, "logprobs": 0}
+SAMPLED = agreement.SAMPLED | {"max_new_tokens": NEW}
 
 
 def compare(engine, folder):
