@@ -1,4 +1,4 @@
-"""A pytest plugin for racecheck, which aborts inside cuBLAS's 16-bit products on Hopper. Here those run in fp32."""
+"""A pytest plugin for racecheck, which cuBLAS's 16-bit products trip on Hopper. Here those run in fp32."""
 
 import pytest
 import torch
