@@ -5,12 +5,19 @@ import random
 import numpy as np
 
 from qwlab import Config, InferenceEngine
+from qwlab.lab import random_adapter
 from qwlab.lab.random_adapter import write_random_adapter
 
 from . import agreement
 
 PROMPT, NEW = 32, 160
 SAMPLED = agreement.SAMPLED | {"max_new_tokens": NEW}
+# Few shapes, so that there are few kernels to compile.
+SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 768, "max_sequence_length": 1024, "speculation": "off"}
+
+
+def small_engine(folder, **changes):
+    return InferenceEngine(Config(model_path=str(folder), prefix_cache=False, env_file=False, **SMALL, **changes))
 
 
 def compare(engine, folder):
@@ -45,11 +52,35 @@ def compare(engine, folder):
 
 
 def test_graphs_with_an_adapter_are_as_near_to_plain_torch_as_those_without(full_size, tmp_path):
-    # Few shapes, so that there are few kernels to compile.
-    small = {"max_num_seqs": 4, "max_num_batched_tokens": 768, "max_sequence_length": 1024, "speculation": "off"}
-    with InferenceEngine(Config(model_path=str(full_size), prefix_cache=False, env_file=False, **small)) as engine:
+    with small_engine(full_size) as engine:
         graphs = engine.status().graphs
         assert all(step.graphed for step in compare(engine, tmp_path))
         assert engine.status().kernels == "triton" and engine.status().graphs > graphs
         engine.remove_adapter("random")
         assert engine.status().graphs == graphs
+
+
+def test_with_a_strong_adapter_the_kernels_are_as_near_to_fp32_as_plain_torch_is(full_size, tmp_path, monkeypatch):
+    """Such an adapter makes the model amplify rounding, so the base model's distances are no yardstick."""
+    monkeypatch.setattr(random_adapter, "shrinkage", lambda *_: 1)
+    folder, draw = write_random_adapter(tmp_path, full_size), random.Random(1)
+
+    def scores(engine):
+        read = engine.batch(texts, adapter="strong", max_new_tokens=0, prompt_logprobs=True, progress=False)
+        return np.array([each.prompt_logprobs[-NEW:] for each in read])
+
+    with small_engine(full_size, dtype="bfloat16") as engine:
+        engine.add_adapter("strong", folder)
+        prompts = [draw.choices(range(engine.model.spec.vocab_size), k=PROMPT) for _ in range(4)]
+        items = [{"prompt": prompt, "seed": seed} for seed, prompt in enumerate(prompts)]
+        replies = engine.batch(items, adapter="strong", progress=False, **SAMPLED)
+        texts = [prompt + reply.tokens for prompt, reply in zip(prompts, replies, strict=True)]
+        found = {"decoding": np.array([reply.logprobs for reply in replies]), "prefill": scores(engine)}
+        with engine.eager(kernels=False):
+            found["plain torch"] = scores(engine)
+    with small_engine(full_size, dtype="float32") as engine:
+        engine.add_adapter("strong", folder)
+        exact = scores(engine)
+    distances = {name: float(np.abs(values - exact).mean()) for name, values in found.items()}
+    print(f"\nFrom fp32, with a strong adapter: {distances}")
+    assert max(distances.values()) <= 1.25 * distances["plain torch"]
