@@ -20,6 +20,12 @@ def small_engine(folder, **changes):
     return InferenceEngine(Config(model_path=str(folder), prefix_cache=False, env_file=False, **SMALL, **changes))
 
 
+def scores(engine, items):
+    """The log-probabilities of each prompt's last NEW tokens."""
+    read = engine.batch(items, max_new_tokens=0, prompt_logprobs=True, progress=False)
+    return np.array([each.prompt_logprobs[-NEW:] for each in read])
+
+
 def compare(engine, folder):
     """Mean distances of log-probabilities from plain torch's. Returns the steps that the replies took."""
     prompt = random.Random(0).choices(range(engine.model.spec.vocab_size), k=PROMPT)
@@ -33,16 +39,16 @@ def compare(engine, folder):
     items = [{"prompt": prompt, "adapter": adapter} for adapter in (None, "random")]
     replies["base, mixed"], replies["adapter, mixed"] = engine.batch(items, seed=2, progress=False, **SAMPLED)
 
-    def distance(scores, reply):
-        return float(np.abs(np.array(scores[-NEW:]) - reply.logprobs).mean())
+    def distance(logprobs, reply):
+        return float(np.abs(logprobs[-NEW:] - reply.logprobs).mean())
 
     items = [
         {"prompt": prompt + reply.tokens, "adapter": "random" if "adapter" in name else None}
         for name, reply in replies.items()
     ]
     with engine.eager(kernels=False):  # in one step, since each takes seconds
-        plain = engine.batch(items, max_new_tokens=0, prompt_logprobs=True, progress=False)
-    found = {name: distance(each.prompt_logprobs, replies[name]) for name, each in zip(replies, plain, strict=True)}
+        plain = scores(engine, items)
+    found = {name: distance(each, replies[name]) for name, each in zip(replies, plain, strict=True)}
     effect = distance(engine.score(prompt + replies["adapter"].tokens), replies["adapter"])
     size = engine.memory().devices[0].parts["adapters"] / 2**20
     print(f"\nFrom plain torch: {found}. The adapter from the base model: {effect:.3f}. Banks: {size:.0f} MiB.")
@@ -64,23 +70,18 @@ def test_with_a_strong_adapter_the_kernels_are_as_near_to_fp32_as_plain_torch_is
     """Such an adapter makes the model amplify rounding, so the base model's distances are no yardstick."""
     monkeypatch.setattr(random_adapter, "shrinkage", lambda *_: 1)
     folder, draw = write_random_adapter(tmp_path, full_size), random.Random(1)
-
-    def scores(engine):
-        read = engine.batch(texts, adapter="strong", max_new_tokens=0, prompt_logprobs=True, progress=False)
-        return np.array([each.prompt_logprobs[-NEW:] for each in read])
-
     with small_engine(full_size, dtype="bfloat16") as engine:
         engine.add_adapter("strong", folder)
         prompts = [draw.choices(range(engine.model.spec.vocab_size), k=PROMPT) for _ in range(4)]
         items = [{"prompt": prompt, "seed": seed} for seed, prompt in enumerate(prompts)]
         replies = engine.batch(items, adapter="strong", progress=False, **SAMPLED)
-        texts = [prompt + reply.tokens for prompt, reply in zip(prompts, replies, strict=True)]
-        found = {"decoding": np.array([reply.logprobs for reply in replies]), "prefill": scores(engine)}
+        texts = [{"prompt": ids + each.tokens, "adapter": "strong"} for ids, each in zip(prompts, replies, strict=True)]
+        found = {"decoding": np.array([reply.logprobs for reply in replies]), "prefill": scores(engine, texts)}
         with engine.eager(kernels=False):
-            found["plain torch"] = scores(engine)
+            found["plain torch"] = scores(engine, texts)
     with small_engine(full_size, dtype="float32") as engine:
         engine.add_adapter("strong", folder)
-        exact = scores(engine)
+        exact = scores(engine, texts)
     distances = {name: float(np.abs(values - exact).mean()) for name, values in found.items()}
     print(f"\nFrom fp32, with a strong adapter: {distances}")
     assert max(distances.values()) <= 1.25 * distances["plain torch"]
