@@ -6,6 +6,7 @@ import numpy as np
 
 from qwlab import Config, InferenceEngine
 from qwlab.lab import random_adapter
+from qwlab.lab.inside.runs import run_all
 from qwlab.lab.random_adapter import write_random_adapter
 
 from . import agreement
@@ -22,7 +23,7 @@ def small_engine(folder, **changes):
 
 def scores(engine, items):
     """The log-probabilities of each prompt's last NEW tokens."""
-    read = engine.batch(items, max_new_tokens=0, prompt_logprobs=True, progress=False)
+    read = run_all(engine, items, prompt_logprobs=True)
     return np.array([each.prompt_logprobs[-NEW:] for each in read])
 
 
