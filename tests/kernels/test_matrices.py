@@ -98,6 +98,13 @@ def test_experts_at_full_size(tokens):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [8, 70, 300])
+def test_few_experts_in_each_tile_of_hoppers_kernel(tokens):
+    """Small enough for racecheck."""
+    check_experts(512, ExpertSpec(4, 2, 256, 128), tokens)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [2, 30, 129, 1000])
 def test_dense_int4_at_sizes_that_hopper_has_a_kernel_for(tokens):
     projection = Projection((matrix(1024, 1536, format="int4"),), randn(1024))
