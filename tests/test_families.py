@@ -38,6 +38,12 @@ def test_every_published_config_is_read(real_configs):
         assert read_spec(preset) == specs[name]
 
 
+@pytest.mark.parametrize("name", ["Qwen3.5-35B-A3B-GPTQ-Int4", "Qwen3.5-0.8B"])
+def test_a_preset_asks_other_engines_for_the_published_precision_of_the_state(name, real_configs):
+    published = json.loads((real_configs / name / "config.json").read_bytes())
+    assert PRESETS[name]["text_config"]["mamba_ssm_dtype"] == published["text_config"]["mamba_ssm_dtype"]
+
+
 @pytest.mark.parametrize(
     "config",
     [

@@ -20,6 +20,7 @@ _HYBRID = {
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
     "linear_conv_kernel_dim": 4,
+    "mamba_ssm_dtype": "float32",  # qwlab's state is always fp32; vLLM's is only if this says so
     "mtp_num_hidden_layers": 1,
 }
 _VISION = {
