@@ -27,6 +27,8 @@ def matmul(x: Tensor, matrix: Matrix) -> Tensor:
         x, matrix = x[:, matrix.order], replace(matrix, order=None)
     outputs, inputs = matrix.shape
     step = max(EXPANDED_WEIGHTS // inputs, 1)
+    if outputs <= step:
+        return F.linear(x, matrix.dequantize(x.dtype))
     pieces = (matrix.rows(slice(first, first + step)) for first in range(0, outputs, step))
     return torch.cat([F.linear(x, piece.dequantize(x.dtype)) for piece in pieces], -1)
 

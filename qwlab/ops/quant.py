@@ -62,11 +62,12 @@ class QuantWeight:
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The plain weight [..., out, in], with its columns in input order."""
-        planes = [(self.codes >> shift) & (2**self.bits - 1) for shift in range(0, 16, self.bits)]
-        weight = torch.cat(planes, -1).float()
-        weight -= 2 ** (self.bits - 1) if self.zeros is None else self.zeros[..., None]
-        weight *= self.scales[..., None]
-        weight = weight.to(dtype).transpose(-2, -3).flatten(-2)
+        words = self.codes.transpose(-2, -3).contiguous()  # now, while they are small
+        planes = torch.cat([words >> shift for shift in range(0, 16, self.bits)], -1)
+        weight = planes.bitwise_and_(2**self.bits - 1).float()
+        weight -= 2 ** (self.bits - 1) if self.zeros is None else self.zeros.mT[..., None]
+        weight *= self.scales.mT[..., None]
+        weight = weight.to(dtype).flatten(-2)
         if self.order is None:
             return weight
         return weight.gather(-1, self.order.argsort(-1).unsqueeze(-2).expand_as(weight))
