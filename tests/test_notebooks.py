@@ -12,21 +12,11 @@ from tests import interpreter
 
 FOLDER = Path(__file__).resolve().parents[1] / "notebooks"
 each_notebook = pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
-# Run after a notebook's first cell, which has its settings. `make notebooks` runs them at their full size.
-LESS_WORK = {
-    "00_first_steps": "BATCH_SIZES = BATCH_SIZES[:3]",
-    "04_generation_and_prefix_reuse": "BATCH_SIZES, DOCUMENT_TOKENS = BATCH_SIZES[:2], 300",
-    "05_probes_and_steering": "STRENGTHS, CODE, SUMS = [0, 2], CODE[:700], SUMS[:300]",
-    "06_speculation": "PROMPTS, NEW_TOKENS = PROMPTS[:2], 16",
-    "07_kernels": "from qwlab.lab import check, layer_check\n"
-    "check.REPLY_TOKENS, layer_check.DECODE_STEPS, layer_check.BATCH_STEPS = 2, 2, 1",
-}
 
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
-    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
-    return make_tiny(tmp_path_factory.mktemp("tiny"), max_position_embeddings=4096, **layers)
+    return make_tiny(tmp_path_factory.mktemp("tiny"), max_position_embeddings=4096)
 
 
 def outputs(notebook):
@@ -37,6 +27,7 @@ def figures(notebook):
     return sum("image/png" in output.get("data", {}) for output in outputs(notebook))
 
 
+@pytest.mark.jupyter
 @each_notebook
 def test_a_notebook_runs_from_top_to_bottom(path, tiny, tmp_path, monkeypatch):
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
@@ -49,7 +40,6 @@ def test_a_notebook_runs_from_top_to_bottom(path, tiny, tmp_path, monkeypatch):
     (tmp_path / "notebooks").mkdir()
     notebook = nbformat.read(path, 4)
     saved = figures(notebook)
-    notebook.cells.insert(2, nbformat.v4.new_code_cell(LESS_WORK.get(path.stem, "")))
     if path.stem == "07_kernels" and not torch.cuda.is_available():  # after its settings, which turn the interpreter on
         source = Path(interpreter.__file__).read_text() + "hasten_interpreter()"
         notebook.cells.insert(2, nbformat.v4.new_code_cell(source))

@@ -28,6 +28,7 @@ engine = InferenceEngine(config).initialize()""",
 ]
 
 
+@pytest.mark.jupyter
 def test_a_session_in_jupyterlab(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     with open_notebook(tmp_path, [cell.format(folder=str(tiny), token=HOSTILE_ID) for cell in CELLS]) as notebook:
