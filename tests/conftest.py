@@ -11,10 +11,14 @@ from tests.interpreter import hasten_interpreter
 # Triton reads this when a kernel is defined, so it has to be set before any test imports one.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
-if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)
 # A shell starts background jobs with Ctrl-C ignored, and several tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_configure(config):
+    """Parallel workers, and all that they start, inherit one thread each. Idle threads would spin against the rest."""
+    if config.getoption("numprocesses", None):
+        os.environ["OMP_NUM_THREADS"] = "1"
 
 
 def pytest_collection_finish():
