@@ -3,7 +3,7 @@
 from qwlab.config import Config
 from qwlab.engine.engine import InferenceEngine
 from qwlab.engine.planning import plan
-from qwlab.engine.replies import Completion, Piece, Timings
+from qwlab.engine.reply.completion import Completion, Piece, Timings
 from qwlab.errors import (
     BudgetError,
     CheckpointError,

@@ -6,13 +6,16 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.interpreter import hasten_interpreter
+from tests.support.interpreter import hasten_interpreter
 
 # Triton reads this when a kernel is defined, so it has to be set before any test imports one.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 # A shell starts background jobs with Ctrl-C ignored, and several tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+pytest.register_assert_rewrite("tests.support.engines", "tests.server.helpers", "tests.worker.inspect.hooks")
+pytest_plugins = ["tests.support.fixtures"]
 
 
 def pytest_configure(config):

@@ -12,8 +12,7 @@ import torch
 
 from qwlab.config import DEFAULT_MODEL, SETTINGS, Config
 from qwlab.errors import ConfigError
-
-ROOT = Path(__file__).resolve().parents[1]
+from tests.support.paths import ROOT
 
 
 @pytest.fixture(autouse=True)

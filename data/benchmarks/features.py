@@ -68,9 +68,9 @@ def main(model, output):
     started = time.perf_counter()
     with InferenceEngine(config) as engine:
         result = bench.Benchmark(bench.setup_of(engine, REPEATS, started), [], {})
-        scheduler = engine._ready().loop.scheduler
         result.rows.append(through_generate(engine, GREEDY, "backing off"))
-        for how, scheduler.break_even in {"always": 0, "never": float("inf")}.items():
+        for how in ("always", "never"):
+            engine.runtime.drafting = how
             result.rows.extend(through_generate(engine, case, f"{how} drafting") for case in (GREEDY, SAMPLED))
         result.rows.extend([*probe_rows(engine), *widget_rows(engine)])
         with TemporaryDirectory() as folder:

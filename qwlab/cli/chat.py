@@ -12,11 +12,11 @@ from qwlab.cli.prompts import STDIN, read_prompt, stdin_is_terminal
 from qwlab.cli.terminal import note, say, write
 from qwlab.config import Config
 from qwlab.engine.engine import InferenceEngine
-from qwlab.engine.replies import Completion, Piece
+from qwlab.engine.reply.completion import Completion, Piece
 from qwlab.errors import QwlabError, RequestError
 from qwlab.lab.describe import describe_engine, describe_reply
-from qwlab.server.mcp import McpTools
-from qwlab.server.rounds import Rounds
+from qwlab.server.mcp.rounds import Rounds
+from qwlab.server.mcp.tools import McpTools
 
 HELP = "Ctrl-C stops a reply. /undo forgets the last turn, /clear all of them, and /exit or Ctrl-D leaves."
 

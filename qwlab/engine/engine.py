@@ -9,17 +9,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from qwlab.config import Config
-from qwlab.engine.batch import run_batch
-from qwlab.engine.beam import run_beams
 from qwlab.engine.guard import Guard
 from qwlab.engine.loop import Loop
-from qwlab.engine.options import Defaults
 from qwlab.engine.planning import find_model, require_config
-from qwlab.engine.replies import Completion
+from qwlab.engine.reply.batch import run_batch
+from qwlab.engine.reply.beams import run_beams
+from qwlab.engine.reply.completion import Completion
+from qwlab.engine.reply.streams import PieceStream, TokenStream
 from qwlab.engine.reports import Memory, Status, memory_of, status_of
-from qwlab.engine.requests import Requests, is_chat
+from qwlab.engine.request.options import Defaults
+from qwlab.engine.request.parser import Requests, is_chat
 from qwlab.engine.sequence import Sequence
-from qwlab.engine.streams import PieceStream, TokenStream
 from qwlab.engine.trace import Trace
 from qwlab.errors import EngineError, RequestError
 from qwlab.text.tokenizer import Tokenizer
@@ -99,6 +99,10 @@ class InferenceEngine:
     @property
     def tokenizer(self) -> Tokenizer:
         return self._tokenizer or self._ready().tokenizer
+
+    @property
+    def runtime(self) -> Requests:
+        return self._ready()
 
     @property
     def model(self) -> Any:
@@ -206,13 +210,13 @@ class InferenceEngine:
         return server
 
     @contextmanager
-    def eager(self, *, kernels: bool = True) -> Iterator[None]:
+    def eager(self, *, kernels: bool = True, ops: Any = None) -> Iterator[None]:
         """Inside, no graphs run, so hooks fire; and since they may edit, the prefix cache is neither read nor fed.
 
         With `kernels=False` the plain torch ops run instead of Triton's. Temporaries here are outside the budget.
         """
         with self._inside() as requests:
-            ops = requests.loop.worker.choose_ops(kernels)
+            ops = ops or requests.loop.worker.choose_ops(kernels)
         with self._eagerly(ops):
             yield
 

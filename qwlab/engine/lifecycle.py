@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from qwlab.cache.manager import CacheManager
 from qwlab.engine.adapters import Adapters
-from qwlab.engine.guide import Guide
 from qwlab.engine.loop import Loop
-from qwlab.engine.options import Options
-from qwlab.engine.recorder import Recorder
-from qwlab.engine.replies import Reply, text_stream
+from qwlab.engine.reply.completion import Reply, text_stream
+from qwlab.engine.reply.recorder import Recorder
+from qwlab.engine.request.guide import Guide
+from qwlab.engine.request.options import Options
 from qwlab.engine.sequence import Run, Sequence
 from qwlab.engine.sessions import Sessions
 from qwlab.text.parse import ReplyParser

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from qwlab.engine.requests import Requests
+from qwlab.engine.request.parser import Requests
 from qwlab.report import GIB, Report
 
 

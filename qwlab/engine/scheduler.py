@@ -9,7 +9,7 @@ from qwlab.cache.manager import CacheManager
 from qwlab.cache.prefix import snapshot_lengths
 from qwlab.config import Config
 from qwlab.engine.drafts import BREAK_EVEN
-from qwlab.engine.guide import Guide
+from qwlab.engine.request.guide import Guide
 from qwlab.engine.sequence import Run
 from qwlab.memory import MemoryPlan
 from qwlab.step import MAX_PROMPT_ROWS, MAX_ROW_SNAPSHOTS, ROUND, Row, Seating, Step
@@ -28,7 +28,7 @@ class Scheduler:
         self._seats = list(range(plan.seats - 1, -1, -1))
         self._refused: Run | None = None  # found no room; not worth asking again until somebody leaves
         self._note, self._drafting_rows, self._ngrams = note, plan.drafting_rows, plan.speculation == "ngram"
-        self.break_even = BREAK_EVEN  # 0 never backs off
+        self.drafting = "auto"  # or "always" or "never", whatever is accepted
 
     def schedule(self) -> tuple[Step, list[Run]]:
         """The next step, which may have no rows, and the run behind each row."""
@@ -48,7 +48,7 @@ class Scheduler:
         self.step_size = self._step_tokens - room
         if not rows:
             return Step([]), []
-        if len(rows) <= self._drafting_rows:
+        if len(rows) <= self._drafting_rows and self.drafting != "never":
             self._add_drafts(rows)
         if self.private:
             for run in rows:
@@ -169,7 +169,7 @@ class Scheduler:
         for run, row in rows.items():
             if found := run.drafter.propose(run.sequence.tokens, row.start) if self._ngrams else blank:
                 drafts[run], gain = found, gain + min(run.drafter.gain, run.limit - 1 - run.scheduled)
-        if not drafts or gain < self.break_even * len(rows):
+        if not drafts or (self.drafting == "auto" and gain < BREAK_EVEN * len(rows)):
             return
         for run, row in rows.items():
             entry = run.sequence.cache

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 from qwlab.cache.manager import Entry
 from qwlab.engine.drafts import Drafter
-from qwlab.engine.guide import Guide
-from qwlab.engine.options import Options
-from qwlab.engine.recorder import Recorder
+from qwlab.engine.reply.recorder import Recorder
+from qwlab.engine.request.guide import Guide
+from qwlab.engine.request.options import Options
 from qwlab.errors import QwlabError
 
 _SEEDS = random.SystemRandom()

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from qwlab.checks import whole
 from qwlab.engine.engine import InferenceEngine
-from qwlab.engine.options import whole
 from qwlab.errors import RequestError
 from qwlab.lab.describe import count
 from qwlab.lab.stored import Conditions, Stored, Table
@@ -61,7 +61,7 @@ def compare_answers(answers: Answers, engine: InferenceEngine) -> Agreement:
     """`engine` answers the same prompts. It also scores the given replies, so a changed token ends no comparison."""
     rows = []
     for given in answers.replies:
-        prompt, tokens = engine._ready().prompt_ids(given["prompt"]), given["tokens"]
+        prompt, tokens = engine.runtime.parser.prompt_ids(given["prompt"]), given["tokens"]
         own = engine.complete(prompt, max_new_tokens=len(tokens), temperature=0, ignore_eos=True).tokens
         differences = abs(engine.score(prompt + tokens)[-len(tokens) :] - given["logprobs"]).tolist()
         rows.append(

@@ -130,7 +130,7 @@ def run_bench(
         if profile and len(engine.memory().devices) > 1:
             raise ConfigError("The profile times each op in this process, so it needs TENSOR_PARALLEL_SIZE=1.")
         setup = setup_of(engine, repeats, started)
-        engine._ready().loop.scheduler.break_even = 0
+        engine.runtime.drafting = "always"
         chosen = chosen or _cases_that_fit(engine)
         result = Benchmark(setup, [time_case(engine, case, repeats) for case in chosen], {})
         if output:
@@ -203,7 +203,7 @@ def _distinct_experts(engine: InferenceEngine, sequences: list[list[int]], adapt
 def _cases_that_fit(engine: InferenceEngine) -> list[Case]:
     status, pool = engine.status(), engine.memory().devices[0].pages * engine.config.block_size
     cases = []
-    for case in map(parse_case, default_cases(engine.model.spec, engine._ready().loop.worker.on_gpu)):
+    for case in map(parse_case, default_cases(engine.model.spec, engine.runtime.worker.on_gpu)):
         length = case.prompt + case.new + 1
         if length > status.max_sequence_length or case.sequences > min(status.max_num_seqs, pool // length):
             logging.getLogger("qwlab").warning("Leaving out %s, which does not fit with these settings.", case.name)

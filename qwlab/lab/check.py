@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from qwlab.checks import whole
 from qwlab.engine.engine import InferenceEngine
-from qwlab.engine.options import whole
 from qwlab.errors import BudgetError, EngineError
 from qwlab.lab.layer_check import PHASES, Layers, PlainPath, layers_of
 from qwlab.lab.synthetic import MARKER

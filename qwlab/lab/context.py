@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from qwlab.checks import whole
 from qwlab.engine.engine import InferenceEngine
-from qwlab.engine.options import whole
 from qwlab.engine.trace import StepRecord
 from qwlab.errors import RequestError
 from qwlab.lab.op_clock import OpClock, hardware_limits
@@ -111,7 +111,7 @@ def check_lengths(engine: InferenceEngine, lengths: Iterable[int]) -> list[int]:
     if isinstance(lengths, str) or not isinstance(lengths, Iterable) or not (lengths := list(lengths)):
         raise RequestError("Give a list of prompt lengths, such as [8_192, 200_000].")
     lengths = sorted({whole("A length", length, 2 * QUESTION_TOKENS) for length in lengths})
-    engine._ready().check_length(lengths[-1], NEW_TOKENS)
+    engine.runtime.parser.check_length(lengths[-1], NEW_TOKENS)
     return lengths
 
 
@@ -120,9 +120,9 @@ def _run(
 ) -> tuple[float, float, list[StepRecord]]:
     """Seconds to the first token and from there to the last, and the steps that read the prompt."""
     started, times = time.perf_counter(), []
-    seq_id, scheduler = engine.create_sequence(prompt), engine._ready().loop.scheduler
+    seq_id, runtime = engine.create_sequence(prompt), engine.runtime
     # A reply to random ids tends to loop, so drafts would flatter the decoding rate.
-    usual, scheduler.break_even = scheduler.break_even, float("inf")
+    usual, runtime.drafting = runtime.drafting, "never"
     try:
         stream = engine.generate(seq_id, new, temperature=0, ignore_eos=True)
         stream.on_prompt = progress
@@ -130,7 +130,7 @@ def _run(
             times.append(time.perf_counter())
             progress(len(prompt), len(prompt))
     finally:
-        scheduler.break_even = usual
+        runtime.drafting = usual
         engine.free(seq_id)
     since = started - engine.trace.started
     chunks = [step for step in list(engine.trace.steps) if step.time_s > since and step.prompt_tokens]

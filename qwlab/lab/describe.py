@@ -1,7 +1,7 @@
 """A reply or an engine in one line, for the terminal and the widgets."""
 
 from qwlab.engine.engine import InferenceEngine
-from qwlab.engine.replies import Completion
+from qwlab.engine.reply.completion import Completion
 from qwlab.report import GIB
 
 

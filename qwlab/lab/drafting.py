@@ -8,9 +8,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from qwlab.checks import whole
 from qwlab.config import Config
 from qwlab.engine.engine import InferenceEngine
-from qwlab.engine.options import whole
 from qwlab.engine.planning import find_model, require_config
 from qwlab.errors import RequestError
 from qwlab.lab.describe import count
@@ -78,7 +78,7 @@ def compare_drafts(
     plain: dict[str, list[list[int]]] = {}
     for kind in ["off", *draft_kinds(config)]:
         with InferenceEngine(config.replace(speculation=kind, prefix_cache=False)) as engine:
-            engine._ready().loop.scheduler.break_even = 0
+            engine.runtime.drafting = "always"
             if kind == "off":
                 conditions = Conditions.of(engine)
             for sampling, options in SAMPLINGS.items():

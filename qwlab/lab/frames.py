@@ -8,7 +8,7 @@ from functools import partial
 import pandas
 
 from qwlab.engine.engine import InferenceEngine
-from qwlab.engine.replies import Completion
+from qwlab.engine.reply.completion import Completion
 from qwlab.errors import RequestError
 
 __all__ = ["replies_frame", "tokens_frame"]

@@ -28,7 +28,7 @@ class OpClock:
 
     @contextmanager
     def running(self) -> Iterator["OpClock"]:
-        model, plain = self._engine.model, self._engine._ready().loop.worker.ops
+        model, plain = self._engine.model, self._engine.runtime.worker.ops
         with ExitStack() as stack:
             stack.enter_context(
                 model.blocks[0].register_forward_pre_hook(lambda _, args: self._new_chunk(len(args[0])))

@@ -19,8 +19,8 @@ from qwlab.ops.moe import route
 from qwlab.ops.types import Field
 from qwlab.ops.weights import named_tensors
 from qwlab.step import CHUNK, Row
-from qwlab.worker.comm import capture
 from qwlab.worker.inputs import flatten
+from qwlab.worker.ranks.comm import capture
 from qwlab.worker.seats import upload
 from qwlab.worker.worker import Worker
 
@@ -33,7 +33,7 @@ def limits_of(machine: str) -> tuple[float, float] | None:
 
 def profile_cases(engine: InferenceEngine, cases: list[tuple[int, int]]) -> dict[str, list[dict[str, Any]]]:
     """For each (sequences, prompt tokens): a decoding step and, for one sequence, its prompt's last step."""
-    worker = engine._ready().loop.worker
+    worker = engine.runtime.worker
     if worker.graphs is None:
         raise ConfigError("The profile needs the Triton kernels on a GPU.")
     steps = {f"{rows} decoding at {length:,} tokens": (rows, length, 1) for rows, length in cases}

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from qwlab.engine.options import whole
+from qwlab.checks import whole
 from qwlab.errors import ConfigError
 from qwlab.lab.manifest import shrinkage
 from qwlab.loader.hub import locate

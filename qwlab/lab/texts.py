@@ -3,8 +3,8 @@
 import itertools
 from importlib.resources import files
 
+from qwlab.checks import whole
 from qwlab.engine.engine import InferenceEngine
-from qwlab.engine.options import whole
 
 
 def bundled_text() -> str:

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 
+from qwlab.checks import whole
 from qwlab.engine.engine import InferenceEngine
-from qwlab.engine.options import whole
-from qwlab.engine.replies import Completion
+from qwlab.engine.reply.completion import Completion
 from qwlab.errors import ConfigError, EngineError, RequestError
 from qwlab.lab.stored import Conditions, Stored, Table
 from qwlab.text.chat import render_chat
@@ -75,7 +75,7 @@ def sweep_budgets(
     study = ThinkingStudy(Conditions.of(engine), seed, [])
     if not can_think(engine):
         raise RequestError(f"{study.conditions.model} cannot think: its chat template has no thinking block.")
-    engine._ready().check_length(budgets[-1] + ANSWER_TOKENS, 0)
+    engine.runtime.parser.check_length(budgets[-1] + ANSWER_TOKENS, 0)
     if path and os.path.exists(os.path.expanduser(path)):
         earlier = ThinkingStudy.load(path)
         if (earlier.conditions.model, earlier.seed) != (study.conditions.model, seed):

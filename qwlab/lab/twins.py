@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from qwlab.checks import whole
 from qwlab.engine.engine import InferenceEngine
-from qwlab.engine.options import whole
 from qwlab.errors import ConfigError
 from qwlab.lab.side_by_side import SideBySide
 from qwlab.lab.stored import Conditions, Stored, Table
@@ -37,7 +37,7 @@ def write_small_model(folder: Path | str) -> Path:
 
 def using(engine: InferenceEngine, ops: Ops) -> AbstractContextManager[None]:
     """As `engine.eager()`, with any set of ops."""
-    return engine._eagerly(ops)
+    return engine.eager(ops=ops)
 
 
 @dataclass(frozen=True, repr=False)
@@ -53,7 +53,7 @@ class Twins(Stored):
 
 def swap_each(engine: InferenceEngine, tokens: int = 20) -> Twins:
     """Read a random prompt and decode two tokens in plain torch, then with each op's kernel in turn, then with all."""
-    kernels = engine._ready().loop.worker.ops
+    kernels = engine.runtime.worker.ops
     if kernels is TORCH:
         raise ConfigError(
             "This engine has no kernels to swap in. Set KERNELS=triton and, with no GPU, TRITON_INTERPRET=1."

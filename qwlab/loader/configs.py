@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from qwlab.families import read_biased, read_spec, text_fields
 from qwlab.fields import Fields
+from qwlab.loader.families import read_biased, read_spec, text_fields
+from qwlab.loader.formats.rounding import rounded_form
 from qwlab.loader.layout import ROUTER_MULTIPLE, Shape, model_layout
 from qwlab.loader.quant_settings import GptqSettings, read_fp8_block, read_gptq
-from qwlab.loader.rounding import rounded_form
 from qwlab.spec import ModelSpec
 from qwlab.text.tokenizer import Tokenizer
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from qwlab.errors import CheckpointError, DownloadError
 from qwlab.loader.files import INDEX, PICKLES, no_weights_error, shard_paths
-from qwlab.loader.gguf.header import MAGIC, part_names
+from qwlab.loader.formats.gguf.header import MAGIC, part_names
 
 CONFIGS = ("config.json", "generation_config.json", "quantize_config.json")
 TOKENIZER_FILES = (

@@ -12,8 +12,8 @@ from torch import Tensor
 from qwlab.errors import CheckpointError
 from qwlab.loader.checkpoint import Entry
 from qwlab.loader.configs import Metadata
-from qwlab.loader.fp8 import FP8, BlockScaled
-from qwlab.loader.gptq import Packed, Packing
+from qwlab.loader.formats.fp8 import FP8, BlockScaled
+from qwlab.loader.formats.gptq import Packed, Packing
 from qwlab.loader.layout import Shape, model_layout
 from qwlab.loader.sources import Form, Plain, Source
 from qwlab.spec import ModelSpec

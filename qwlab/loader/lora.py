@@ -15,10 +15,10 @@ from qwlab.errors import CheckpointError
 from qwlab.fields import Fields
 from qwlab.loader.checkpoint import Checkpoint, Entry
 from qwlab.loader.files import PICKLES, no_weights_error, read_json
+from qwlab.loader.formats.peft import MERGE, rank_of, refuse_settings, scale_of, targeted
 from qwlab.loader.hub import download_files, is_hub_id
 from qwlab.loader.inventory import FLOATS, PREFIXES
 from qwlab.loader.layout import Shape, model_layout
-from qwlab.loader.peft import MERGE, rank_of, refuse_settings, scale_of, targeted
 from qwlab.spec import ModelSpec
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"

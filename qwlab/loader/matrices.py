@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from qwlab.errors import CheckpointError
-from qwlab.loader import gptq
 from qwlab.loader.checkpoint import Entry
-from qwlab.loader.gptq import Packed
+from qwlab.loader.formats import gptq
+from qwlab.loader.formats.gptq import Packed
 from qwlab.loader.inventory import Stored
 from qwlab.loader.reader import Reader
 from qwlab.loader.sources import Plain, Source

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from qwlab.loader.configs import Metadata, parse_metadata
 from qwlab.loader.files import read_json
-from qwlab.loader.gguf.metadata import read_gguf_metadata
+from qwlab.loader.formats.gguf.metadata import read_gguf_metadata
 
 
 def read_metadata(folder: Path | str, quantize: str | None = None) -> Metadata:

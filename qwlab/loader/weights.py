@@ -18,13 +18,13 @@ from qwlab.errors import CheckpointError, ConfigError
 from qwlab.loader.checkpoint import Checkpoint
 from qwlab.loader.configs import Metadata
 from qwlab.loader.files import shard_paths
-from qwlab.loader.gguf.inventory import GgufInventory
-from qwlab.loader.gguf.metadata import GgufMetadata
+from qwlab.loader.formats.gguf.inventory import GgufInventory
+from qwlab.loader.formats.gguf.metadata import GgufMetadata
+from qwlab.loader.formats.rounding import Rounded, rounded_form
 from qwlab.loader.inventory import Inventory, SafetensorsInventory, Stored
 from qwlab.loader.layout import EXPERT_MATRICES, ROUTER_MULTIPLE, joins_gate_and_up, model_layout
 from qwlab.loader.matrices import Cut, StackCut, load_experts, load_matrix, load_projection, with_orders_alike
 from qwlab.loader.reader import Reader
-from qwlab.loader.rounding import Rounded, rounded_form
 from qwlab.loader.sources import Source
 from qwlab.ops.quant import MAX_GROUP, MIN_GROUP
 from qwlab.ops.weights import (

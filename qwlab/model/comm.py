@@ -1,4 +1,4 @@
-"""What the model needs of the other ranks. `qwlab.worker.comm` does it with gloo and NCCL."""
+"""What the model needs of the other ranks. `qwlab.worker.ranks.comm` does it with gloo and NCCL."""
 
 from torch import Tensor
 

@@ -11,16 +11,16 @@ from typing import Any, TypeVar
 
 from aiohttp import web
 
-from qwlab.engine.requests import Requests
+from qwlab.engine.request.parser import Requests
 from qwlab.server.access import Access
 from qwlab.server.answers import Answer, ChatAnswer, TextAnswer, to_json
 from qwlab.server.choices import read_choices
 from qwlab.server.driver import Driver
 from qwlab.server.errors import ApiError, as_api_error, shutting_down
-from qwlab.server.mcp import McpTools
+from qwlab.server.mcp.chat import offer_tools, run_rounds
+from qwlab.server.mcp.tools import McpTools
 from qwlab.server.metrics import CONTENT_TYPE, Metrics
 from qwlab.server.protocol import MAX_BODY_BYTES, Query, read_query
-from qwlab.server.tool_loop import offer_tools, run_rounds
 from qwlab.server.updates import Updates
 
 LONG_BODY_BYTES = 65_536  # longer bodies are read by threads of their own, so that short ones never wait behind them

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from qwlab.engine.lifecycle import Request
-from qwlab.engine.requests import Requests
+from qwlab.engine.request.parser import Requests
 from qwlab.errors import BudgetError
 from qwlab.server.protocol import Query
 from qwlab.text.messages import plain_messages

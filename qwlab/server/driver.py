@@ -11,8 +11,8 @@ from collections import deque
 from dataclasses import dataclass
 
 from qwlab.engine.lifecycle import Request
-from qwlab.engine.replies import Reply, timings
-from qwlab.engine.requests import Requests
+from qwlab.engine.reply.completion import Reply, timings
+from qwlab.engine.request.parser import Requests
 from qwlab.errors import EngineError, QwlabError
 from qwlab.server.metrics import Metrics
 from qwlab.server.updates import Update, Updates, Usage

@@ -5,8 +5,8 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 
-from qwlab.engine.replies import Timings
-from qwlab.engine.requests import Requests
+from qwlab.engine.reply.completion import Timings
+from qwlab.engine.request.parser import Requests
 from qwlab.engine.sequence import Run
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from qwlab.engine.options import whole
+from qwlab.checks import whole
 from qwlab.server.errors import ApiError
 
 MAX_BODY_BYTES = 16 * 2**20  # 250,000 tokens take under 2 MiB as ids, and about 5 MiB as escaped Chinese

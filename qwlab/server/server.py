@@ -17,11 +17,11 @@ from typing import Self
 from aiohttp import web
 
 from qwlab.engine.engine import InferenceEngine
-from qwlab.engine.requests import Requests
+from qwlab.engine.request.parser import Requests
 from qwlab.errors import ConfigError, RequestError
 from qwlab.server.access import Access
 from qwlab.server.app import Api
-from qwlab.server.mcp import McpTools
+from qwlab.server.mcp.tools import McpTools
 
 MAX_QUEUE = 1024
 DRAIN_S = 30.0

@@ -8,7 +8,7 @@ from qwlab.loader.metadata import Metadata
 from qwlab.memory import CONTEXT_BYTES
 from qwlab.worker.device import free_bytes
 from qwlab.worker.load import load_worker
-from qwlab.worker.placement import place, settle_speculation
+from qwlab.worker.ranks.placement import place, settle_speculation
 from qwlab.worker.worker import Worker
 
 
@@ -20,6 +20,6 @@ def start_worker(config: Config, folder: Path, metadata: Metadata) -> Worker:
     config, metadata = settle_speculation(config.replace(device=devices[0].type), metadata, len(devices), free)
     if len(devices) == 1:
         return load_worker(config, folder, metadata, devices[0])
-    from qwlab.worker.ranks import RankGroup
+    from qwlab.worker.ranks.group import RankGroup
 
     return cast(Worker, RankGroup(config, folder, metadata, devices))

@@ -22,8 +22,8 @@ from qwlab.worker.banks import install_banks
 from qwlab.worker.device import release_memory
 from qwlab.worker.graphs import Graphs, idle_words, shapes_for
 from qwlab.worker.inputs import Shape, flatten, is_single, unpack
+from qwlab.worker.inspect.prober import Job, Prober
 from qwlab.worker.pools import Pools
-from qwlab.worker.probes import Job, Prober
 from qwlab.worker.seats import SeatTables, download, upload
 from qwlab.worker.speculate import Speculator
 from qwlab.worker.threads import FewThreads

@@ -21,8 +21,8 @@ from qwlab.memory import SCORE_SLICE
 from qwlab.ops import TORCH
 from qwlab.step import MAX_PROMPT_ROWS, MAX_ROW_SNAPSHOTS
 from qwlab.worker.inputs import flatten
-from tests.engine.fake import FakeWorker, IdleWorker
-from tests.engine.helpers import GREEDY, HYBRID, MINIATURE, PLAIN, ids, loop_of, pretend_graphs, user
+from tests.support.engines import GREEDY, HYBRID, MINIATURE, PLAIN, ids, loop_of, pretend_graphs, user
+from tests.support.fake import FakeWorker, IdleWorker
 
 
 def test_logits_exist_for_one_row_or_one_slice(start, tmp_path):
@@ -62,7 +62,7 @@ def test_warming_up_reaches_every_kernel_that_requests_do(start, monkeypatch):
     warmed, replayed = launched.copy(), pretend_graphs(engine)
 
     launched.clear()
-    loop_of(engine).scheduler.break_even = 0
+    engine.runtime.drafting = "always"
     items = [{"prompt": ids(length, length), "max_new_tokens": 2 + length % 7} for length in (1, 2, 17, 65, 130)]
     engine.batch(items, temperature=1, seed=0, top_k=5, presence_penalty=1, logprobs=3, progress=False)
     engine.complete(ids(17), max_new_tokens=6, prompt_logprobs=True, **GREEDY)

@@ -8,7 +8,7 @@ import pytest
 
 from qwlab import BudgetError, CheckpointError, Config, ConfigError, EngineError, InferenceEngine, RequestError
 from qwlab.lab.tiny import make_tiny, read_tensors, write_tensors
-from tests.engine.helpers import EXACT, GREEDY, PLAIN, VOCAB, assert_exact, assert_greedy, ids, run_exact, user
+from tests.support.engines import EXACT, GREEDY, PLAIN, VOCAB, assert_exact, assert_greedy, ids, run_exact, user
 
 BAD_OPTIONS = {
     "temperature": [-1, math.nan, "hot", True],

@@ -11,8 +11,8 @@ import pytest
 from qwlab import ConfigError, RequestError
 from qwlab.lab.tiny import CHAT_TEMPLATE, TURN_END
 from qwlab.text.chat import render_chat
-from tests.engine.fake import FakeWorker
-from tests.engine.helpers import EXACT, GREEDY, assert_exact, ids, loop_of, script, true_logprobs, user
+from tests.support.engines import EXACT, GREEDY, assert_exact, ids, loop_of, script, true_logprobs, user
+from tests.support.fake import FakeWorker
 
 CHAT = [user("Go")]
 SCHEMA = {

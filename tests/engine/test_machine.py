@@ -9,8 +9,8 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from qwlab import BudgetError
 from qwlab.engine.drafts import Drafter
-from tests.engine.fake import FakeWorker, expected
-from tests.engine.helpers import HYBRID, VOCAB, assert_idle, check_books, ids, loop_of, open_engine
+from tests.support.engines import HYBRID, VOCAB, assert_idle, check_books, ids, loop_of, open_engine
+from tests.support.fake import FakeWorker, expected
 
 LONGEST = 48
 STOPS = tuple(range(0, VOCAB, 16))

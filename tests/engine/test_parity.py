@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from qwlab import Config, EngineError
 from qwlab.lab.tiny import FAMILIES, Gptq, make_tiny, read_tensors, write_tensors
 from qwlab.memory import choose_dtype
-from tests.engine.helpers import (
+from tests.support.engines import (
     EXACT,
     GREEDY,
     HYBRID,

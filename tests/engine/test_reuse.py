@@ -6,8 +6,7 @@ import pytest
 
 from qwlab import BudgetError
 from qwlab.text.chat import render_chat
-from tests.engine.fake import FakeWorker
-from tests.engine.helpers import (
+from tests.support.engines import (
     EXACT,
     GREEDY,
     HYBRID,
@@ -20,6 +19,7 @@ from tests.engine.helpers import (
     true_logprobs,
     user,
 )
+from tests.support.fake import FakeWorker
 
 pytestmark = pytest.mark.usefixtures("overlap")
 

@@ -14,8 +14,7 @@ from data.miniature import export
 from qwlab import Config, ConfigError
 from qwlab.engine.drafts import Drafter
 from qwlab.lab.tiny import read_tensors, write_tensors
-from tests.engine.fake import FakeWorker
-from tests.engine.helpers import (
+from tests.support.engines import (
     EXACT,
     GREEDY,
     HYBRID,
@@ -29,6 +28,7 @@ from tests.engine.helpers import (
     pretend_graphs,
     run_exact,
 )
+from tests.support.fake import FakeWorker
 
 PROMPTS = ["def read(self", "class Queue:\n", "import os\nimport sys\n\n", "The return value is"]
 
@@ -51,7 +51,7 @@ def script(monkeypatch):
             return [(padded[position + 1 + index] + (index >= count)) % VOCAB for index in range(3)]
 
         monkeypatch.setattr(Drafter, "propose", propose)
-        loop_of(engine).scheduler.break_even = 0
+        engine.runtime.drafting = "always"
 
     return script
 
@@ -108,7 +108,7 @@ def test_sampling_is_unbiased_whatever_is_drafted(start, monkeypatch):
     engine, target, draw = start(PLAIN, speculation="ngram"), (0.5, 0.3, 0.2), random.Random(0)
     engine.model.forward = lambda ops, batch, caches: torch.zeros(len(batch.tokens), engine.model.spec.hidden_size)
     bias = {token: 50 + math.log(p) for token, p in enumerate(target)}
-    loop_of(engine).scheduler.break_even = 0
+    engine.runtime.drafting = "always"
     for seed, weights in enumerate([(0.1, 0.1, 0.8), (1, 0, 0)]):
         monkeypatch.setattr(Drafter, "propose", lambda *_, weights=weights: draw.choices(range(3), weights, k=3))
         engine.trace.clear()
@@ -139,7 +139,7 @@ def plain_batch():
 @pytest.mark.parametrize("graphs", [False, True], ids=["eager", "padded"])
 def test_a_batch_on_the_miniature_gets_the_plain_tokens_in_fewer_steps(start, plain_batch, overlap, kind, graphs):
     (items, plain), engine = plain_batch, start(MINIATURE, speculation=kind, num_gpu_blocks=7, high_watermark=1)
-    loop_of(engine).scheduler.break_even = 0
+    engine.runtime.drafting = "always"
     for pool in (pools := loop_of(engine).worker.pools).pages, *pools.slots:
         pool.fill_(math.nan)
     replayed = pretend_graphs(engine) if graphs else []
@@ -154,7 +154,7 @@ def test_a_batch_on_the_miniature_gets_the_plain_tokens_in_fewer_steps(start, pl
 def test_draft_logits_equal_those_of_the_network_that_was_trained(start):
     engine, seen = start(MINIATURE, speculation="mtp"), []
     head, prompt = engine.model.draft_head, engine.tokenizer.encode(PROMPTS[2] * 3)
-    loop_of(engine).scheduler.break_even, logits = 0, head.logits
+    engine.runtime.drafting, logits = "always", head.logits
     head.logits = lambda *args: seen.append(logits(*args)) or seen[-1]
     tokens = prompt + engine.complete(prompt, max_new_tokens=40, **GREEDY).tokens
     with torch.no_grad():
@@ -177,7 +177,7 @@ def test_a_trimmed_vocabulary_only_costs_drafts(start):
 @pytest.mark.parametrize("chunk", [4, 512])
 def test_short_prompts_do_not_read_the_slot_of_the_last_owner(start, chunk):
     engine = start(MINIATURE, speculation="mtp", max_num_seqs=1, prefix_cache=False, max_num_batched_tokens=chunk)
-    loop_of(engine).scheduler.break_even = 0
+    engine.runtime.drafting = "always"
     for length in (50, 1, 2, 3, 4):
         run_exact(engine, ids(length, length), 6)
     assert accepted(engine)

@@ -10,8 +10,8 @@ from qwlab import EngineError
 from qwlab.engine.drafts import Drafter
 from qwlab.lab.tiny import CHAT_TEMPLATE, TURN_END
 from qwlab.text.chat import render_chat
-from tests.engine.fake import FakeWorker, expected
-from tests.engine.helpers import GREEDY, VOCAB, assert_greedy, assert_idle, ids, loop_of, run_exact, script, user
+from tests.support.engines import GREEDY, VOCAB, assert_greedy, assert_idle, ids, loop_of, run_exact, script, user
+from tests.support.fake import FakeWorker, expected
 
 pytestmark = pytest.mark.usefixtures("overlap")
 
@@ -162,7 +162,7 @@ def test_tasks_share_steps_and_a_cancelled_one_stops(start):
 
 
 def test_a_slow_prompt_shows_its_progress(start, monkeypatch, capsys):
-    monkeypatch.setattr("qwlab.engine.streams.PATIENCE_S", 0)
+    monkeypatch.setattr("qwlab.engine.reply.streams.PATIENCE_S", 0)
     start(worker=FakeWorker, max_num_batched_tokens=16).complete(ids(70), max_new_tokens=1)
     shown = capsys.readouterr()
     assert "Reading the prompt" in shown.err and shown.out == ""

@@ -13,10 +13,11 @@ from qwlab.lab.profile import milliseconds, stage_step
 from qwlab.loader.metadata import read_metadata
 from qwlab.report import GIB
 from qwlab.step import Row, SamplingParams, Seating, Step
-from qwlab.worker import comm, ranks
 from qwlab.worker.device import choose_device
 from qwlab.worker.load import load_worker
-from tests.ranks.inside import reserved_bytes
+from qwlab.worker.ranks import comm
+from qwlab.worker.ranks import group as ranks
+from tests.worker.ranks.inside import reserved_bytes
 
 from .agreement import SAMPLED, divergence
 

@@ -13,7 +13,7 @@ import psutil
 import torch
 
 from qwlab.lab.watermarks import crowd
-from tests.engine.helpers import assert_idle
+from tests.support.engines import assert_idle
 
 from .watch import ids, limited, used_bytes
 

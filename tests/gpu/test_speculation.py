@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from qwlab import Config, InferenceEngine
-from tests.engine.helpers import MINIATURE
+from tests.support.engines import MINIATURE
 
 PROMPTS = ["def read(self", "class Queue:\n", "import os\nimport sys\n\n", "The return value is", "    for name in"]
 

@@ -4,16 +4,15 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tests.engine.helpers import EXACT, MINIATURE, open_engine
+from tests.support.engines import EXACT, MINIATURE, open_engine
+from tests.support.paths import ROOT
 
 from .cases import GPU
 
-ROOT = Path(__file__).parents[2]
 interpreted = pytest.mark.skipif(GPU, reason="needs Triton's interpreter, which the tests use only without a GPU")
 
 

@@ -5,11 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from qwlab.lab.tiny import make_tiny
-
-pytest.register_assert_rewrite("tests.server.helpers")
-
-from tests.engine.helpers import HYBRID, assert_idle  # noqa: E402
-from tests.server.helpers import TEMPLATE, VOCAB, client_of, open_scripted  # noqa: E402
+from tests.server.helpers import TEMPLATE, VOCAB, client_of, open_scripted
+from tests.support.engines import HYBRID, assert_idle
 
 
 @pytest.fixture(scope="session")

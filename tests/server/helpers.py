@@ -9,8 +9,8 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from qwlab.lab.tiny import TURN_END
-from tests.engine.fake import FakeWorker
-from tests.engine.helpers import loop_of, open_engine
+from tests.support.engines import loop_of, open_engine
+from tests.support.fake import FakeWorker
 
 VOCAB = 2048
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"

@@ -9,9 +9,9 @@ import pytest
 
 from qwlab import ConfigError
 from qwlab.server.protocol import _CHAT, _TEXT, MAX_BODY_BYTES, MAX_DEPTH
-from tests.engine.fake import IdleWorker
-from tests.engine.helpers import open_engine, user
 from tests.server.helpers import CHAT, TEXT, VOCAB, ask, client_of, metric, read, refusal, send, until
+from tests.support.engines import open_engine, user
+from tests.support.fake import IdleWorker
 
 GOOD = {"prompt": "Hi", "max_tokens": 2}
 HELLO = {"messages": [user("Hi")], "max_tokens": 2}

@@ -14,10 +14,10 @@ import aiohttp
 import pytest
 
 from qwlab.engine.drafts import Drafter
-from tests.engine.fake import expected
-from tests.engine.helpers import GREEDY, assert_idle, ids, loop_of, user
 from tests.server.helpers import CHAT, TEXT, VOCAB, ask, events, metric, read, refusal, send, until
 from tests.server.test_guards import BAD
+from tests.support.engines import GREEDY, assert_idle, ids, user
+from tests.support.fake import expected
 
 IDS = GREEDY | {"return_token_ids": True}
 
@@ -52,7 +52,7 @@ def test_a_client_that_leaves_stops_its_work(serve, monkeypatch, phase, stream):
     monkeypatch.setattr(Drafter, "propose", lambda *_: [1, 2, 3])
     settings = {"max_num_batched_tokens": 64, "speculation": "ngram" if phase == "verify" else "off"}
     served, prompt = serve(settings=settings), ids(600)
-    loop_of(served.engine).scheduler.break_even = 0
+    served.engine.runtime.drafting = "always"
     position = 128 if phase == "prefill" else 610
     reached, go, later = pause_at(served.worker, lambda step: step.rows[0].start >= position)
     connection = send(served.port, TEXT, IDS | {"prompt": prompt, "max_tokens": 1000, "n": 2, "stream": stream})

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.engine.helpers import open_engine
+from tests.support.engines import open_engine
 
 lm_eval = pytest.importorskip("lm_eval", reason='needs lm-eval: pip install "lm-eval[api]" accelerate')
 

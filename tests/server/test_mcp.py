@@ -11,10 +11,10 @@ import pytest
 
 from qwlab import ConfigError
 from qwlab.cli import chat, main
-from qwlab.server.mcp import MAX_ROUNDS, McpTools
-from qwlab.server.mcp_config import read_mcp_config
-from tests.engine.helpers import assert_idle, user
+from qwlab.server.mcp.config import read_mcp_config
+from qwlab.server.mcp.tools import MAX_ROUNDS, McpTools
 from tests.server.helpers import CHAT, ask, call, client_of, events, metric, open_scripted, send, tool, until
+from tests.support.engines import assert_idle, user
 
 SERVERS = str(Path(__file__).with_name("mcp_servers.py"))
 MATHS = {"command": sys.executable, "args": [SERVERS, "maths"]}

@@ -9,8 +9,8 @@ import pytest
 
 from qwlab.lab.bench import parse_case
 from qwlab.lab.serving_bench import time_serving
-from tests.engine.helpers import assert_idle, ids, open_engine, true_logprobs, user
 from tests.server.helpers import client_of, metric, tool
+from tests.support.engines import assert_idle, ids, open_engine, true_logprobs, user
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
 QUESTION = [user("What is the capital of France?")]

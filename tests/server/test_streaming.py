@@ -5,8 +5,8 @@ import json
 import pytest
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from tests.engine.helpers import user
 from tests.server.helpers import CHAT, TEXT, ask, call, events, tool
+from tests.support.engines import user
 
 TOOLS = {"tools": [tool("put", code="string", count="integer", text="string"), tool("now")]}
 THINKING = {"chat_template_kwargs": {"enable_thinking": True}}

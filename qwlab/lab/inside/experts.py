@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from qwlab.checks import real
 from qwlab.engine.engine import InferenceEngine, Prompt
-from qwlab.engine.options import real
 from qwlab.errors import RequestError
 from qwlab.lab.inside.runs import loss_of, reading_of, run_all
 from qwlab.lab.stored import Conditions, Stored, Table
@@ -48,7 +48,7 @@ def compare_experts(
     """
     if not isinstance(texts, Mapping) or len(texts) < 2 or not isinstance(target, str) or target not in texts:
         raise RequestError("compare_experts needs a dict of at least two texts, and the name of one as its target.")
-    tokens = {name: engine._ready().prompt_ids(text, reply=0) for name, text in texts.items()}
+    tokens = {name: engine.runtime.parser.prompt_ids(text, reply=0) for name, text in texts.items()}
     if min(map(len, tokens.values())) < 2:
         raise RequestError("Each text needs at least two tokens.")
     halves = run_all(engine, (ids[: len(ids) // 2] for ids in tokens.values()), probes="routing")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from qwlab.engine.engine import InferenceEngine
-from qwlab.engine.replies import Completion
+from qwlab.engine.reply.completion import Completion
 from qwlab.errors import RequestError
 from qwlab.probes import Reading
 

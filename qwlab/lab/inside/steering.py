@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from qwlab.checks import whole
 from qwlab.engine.engine import InferenceEngine, Prompt
-from qwlab.engine.options import whole
 from qwlab.errors import RequestError
 from qwlab.lab.inside.runs import loss_of, reading_of, run_all
 from qwlab.lab.stored import Conditions, Stored, Table
@@ -78,7 +78,7 @@ def sweep_steering(
     It gives their perplexity, and their effect: where their mean state lies between negative (0) and positive (1).
     """
     layer, new_tokens = whole("layer", layer, 0, len(directions.vectors) - 1), whole("new_tokens", new_tokens, 1)
-    tokens, vector = engine._ready().prompt_ids(prompt, reply=new_tokens), directions.vectors[layer]
+    tokens, vector = engine.runtime.parser.prompt_ids(prompt, reply=new_tokens), directions.vectors[layer]
     trials = [(strength, seed) for strength in strengths for seed in range(whole("samples", samples, 1))]
     if not trials or not vector.any():
         raise RequestError("sweep_steering needs a strength, and a direction that is not zero.")

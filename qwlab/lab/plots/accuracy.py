@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from qwlab.engine.engine import InferenceEngine
-from qwlab.engine.replies import Completion
+from qwlab.engine.reply.completion import Completion
 from qwlab.lab.check import Check
 from qwlab.lab.frames import tokens_frame
 from qwlab.lab.plots.canvas import BLUE, ORANGE, draw_differences, frame, legend, series, whole_ticks

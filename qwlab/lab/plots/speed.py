@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FixedLocator, NullFormatter
 
 from qwlab.engine.engine import InferenceEngine
-from qwlab.engine.replies import Completion
+from qwlab.engine.reply.completion import Completion
 from qwlab.errors import EngineError
 from qwlab.lab.bench import Benchmark
 from qwlab.lab.frames import replies_frame

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from qwlab.checks import whole
 from qwlab.engine.engine import InferenceEngine
-from qwlab.engine.options import whole
-from qwlab.engine.replies import Completion
+from qwlab.engine.reply.completion import Completion
 from qwlab.lab.agreement import first_changed
 from qwlab.lab.stored import Conditions, Stored, Table
 
@@ -29,7 +29,7 @@ def compare_batches(
 ) -> BatchStudy:
     """Sample one seeded prompt alone, in batches of these sizes, and last from its cached prefix."""
     sizes = sorted({whole("A batch size", size, 2, engine.status().max_num_seqs) for size in sizes})
-    new_tokens, tokens = whole("new_tokens", new_tokens, 4), engine._ready().prompt_ids(prompt)
+    new_tokens, tokens = whole("new_tokens", new_tokens, 4), engine.runtime.parser.prompt_ids(prompt)
     options = {"max_new_tokens": new_tokens, "ignore_eos": True, "temperature": 1.0, "seed": seed, "logprobs": 0}
     draw, ids = random.Random(seed), range(engine.model.spec.vocab_size)
 

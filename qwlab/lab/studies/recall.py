@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from qwlab.checks import real, whole
 from qwlab.engine.engine import InferenceEngine
-from qwlab.engine.options import real, whole
 from qwlab.errors import RequestError
 from qwlab.lab.stored import Conditions, Stored, Table
 from qwlab.lab.texts import filler
@@ -39,7 +39,7 @@ def find_fact(
     depths = sorted({real("A depth", depth, 0, 1) for depth in depths})
     if not (lengths and depths and wanted):
         raise RequestError("find_fact needs a length, a depth and an answer.")
-    engine._ready().check_length(lengths[-1], 0)
+    engine.runtime.parser.check_length(lengths[-1], 0)
 
     def score(text: list[int]) -> float:
         return float(engine.score(text + asked + wanted)[-len(wanted) :].sum())

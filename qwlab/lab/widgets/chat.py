@@ -7,8 +7,8 @@ from typing import Any, Self
 import traitlets
 
 from qwlab.engine.engine import InferenceEngine
-from qwlab.engine.replies import Completion, Piece
-from qwlab.engine.streams import PieceStream
+from qwlab.engine.reply.completion import Completion, Piece
+from qwlab.engine.reply.streams import PieceStream
 from qwlab.errors import RequestError
 from qwlab.lab.describe import describe_reply
 from qwlab.lab.stored import Conditions
@@ -35,7 +35,7 @@ class Chat(Task):
 
     def __init__(self, engine: InferenceEngine, system: str | None = None, **options: Any) -> None:
         options = {"logprobs": 5, "max_new_tokens": 1024} | options
-        request = engine._ready().read([{"role": "user", "content": "Hi"}], options, chat=True)
+        request = engine.runtime.parser.read([{"role": "user", "content": "Hi"}], options, chat=True)
         controls = {name: getattr(request.options.sampling, name) for name in ("temperature", "top_p", "top_k")}
         controls |= {
             name: options.pop(name, None) for name in ("max_new_tokens", "seed", "thinking", "thinking_budget")

@@ -47,7 +47,7 @@ class MemoryView(Widget):
 
     def _read(self) -> dict[str, Any]:
         engine = self.engine
-        memory, status, pool = engine.memory(), engine.status(), engine._ready().cache.pool
+        memory, status, pool = engine.memory(), engine.status(), engine.runtime.cache.pool
         self._memory, stride = memory, -(-pool.size // MAP_CELLS)
         self._follow_trace()
         devices = [

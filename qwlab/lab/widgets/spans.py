@@ -5,7 +5,7 @@ from collections import deque
 from functools import cache
 from typing import Any, NamedTuple
 
-from qwlab.engine.replies import Piece
+from qwlab.engine.reply.completion import Piece
 from qwlab.text.parse import END_THINK, THINK
 from qwlab.text.stream import TextStream
 from qwlab.text.tokenizer import Tokenizer

@@ -1,0 +1,1 @@
+"""The way out: tokens become text, in streams, batches and beams."""

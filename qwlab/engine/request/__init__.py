@@ -1,0 +1,1 @@
+"""The way in: a prompt and its options become a checked `Request`."""

@@ -1,0 +1,156 @@
+"""From a caller's prompt and options to a checked Request."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from qwlab.cache.manager import CacheManager
+from qwlab.engine.adapters import Adapters
+from qwlab.engine.lifecycle import Request, Sequences
+from qwlab.engine.loop import Loop
+from qwlab.engine.request.guide import ANSWERING, OPENING, THINKING, Grammar, Rules
+from qwlab.engine.request.inspection import place_probes, read_probes, read_steer
+from qwlab.engine.request.options import Defaults, Options
+from qwlab.engine.sequence import new_seed
+from qwlab.errors import BudgetError, RequestError
+from qwlab.text.chat import render_chat
+from qwlab.text.grammar import choose_tools, reply_grammar
+from qwlab.text.masks import Vocabulary
+from qwlab.text.parse import THINK, ReplyParser
+from qwlab.text.tokenizer import Tokenizer
+
+CHAT_OPTIONS = ("tools", "tool_choice", "thinking", "session_id", "template_options")
+
+
+def is_chat(prompt: object) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
+class Requests:
+    """The parts of a loaded engine. Its own methods change no shared state, so they need not hold up a step."""
+
+    def __init__(self, loop: Loop, tokenizer: Tokenizer, defaults: Defaults, ids: Iterator[int]) -> None:
+        self.loop, self.tokenizer, self.defaults = loop, tokenizer, defaults
+        self.plan, self._spec = loop.worker.plan, loop.worker.model.spec
+        self.adapters = Adapters(loop)
+        self.sequences = Sequences(loop, tokenizer, self.adapters, ids)
+
+    @property
+    def parser(self) -> "Requests":
+        return self
+
+    @property
+    def worker(self) -> Any:
+        return self.loop.worker
+
+    @property
+    def drafting(self) -> str:
+        return self.loop.scheduler.drafting
+
+    @drafting.setter
+    def drafting(self, mode: str) -> None:
+        self.loop.scheduler.drafting = mode
+
+    @property
+    def cache(self) -> CacheManager:
+        return self.loop.scheduler.cache
+
+    def prompt_ids(self, prompt: Any, *, reply: int = 1) -> list[int]:
+        """Refuses a prompt that leaves no room for `reply` tokens."""
+        if is_chat(prompt):
+            raise RequestError("The prompt is a list of messages. Use chat for those.")
+        if isinstance(prompt, str) and prompt:
+            prompt = self.tokenizer.encode(prompt)
+        tokens = [] if isinstance(prompt, str) else self.defaults.token_ids(prompt, "The prompt")
+        if not tokens:
+            raise RequestError("The prompt is empty. It needs at least one token.")
+        self.check_length(len(tokens), reply)
+        return tokens
+
+    def check_length(self, length: int, reply: int) -> None:
+        plan = self.plan
+        if length + reply <= plan.max_sequence_length:
+            return
+        if length + reply > self._spec.max_positions:
+            advice = f"The model has {self._spec.max_positions:,} positions, so shorten it"
+        elif length + reply <= plan.longest_possible:
+            advice = f"Raise MAX_SEQUENCE_LENGTH; up to {plan.longest_possible:,} fits"
+        else:
+            advice = (
+                f"The pool has room for {plan.longest_possible:,}: raise NUM_GPU_BLOCKS or MAX_GPU_MEMORY_GB, "
+                "whichever limits it, and MAX_SEQUENCE_LENGTH if it is set"
+            )
+        raise BudgetError(
+            f"{length:,} tokens{' and a reply' * reply} do not fit in the longest sequence, which is "
+            f"{plan.max_sequence_length:,}. {advice}."
+        )
+
+    def read(self, prompt: Any, given: Mapping[str, Any], *, chat: bool) -> Request:
+        options = self.options({name: value for name, value in given.items() if name not in CHAT_OPTIONS}, new_seed())
+        extras = {name: given[name] for name in CHAT_OPTIONS if given.get(name) is not None}
+        if chat:
+            return self._read_chat(prompt, options, extras)
+        if extras:
+            raise RequestError(f"{next(iter(extras))} needs a list of messages rather than a plain prompt.")
+        tokens = self.prompt_ids(prompt, reply=min(options.max_new_tokens, 1))
+        return Request(tokens, self.with_rules(self._watch(options, len(tokens)), tokens))
+
+    def _read_chat(self, messages: Any, options: Options, extras: Mapping[str, Any]) -> Request:
+        tools, tool_choice, thinking, session_id, template_options = map(extras.get, CHAT_OPTIONS)
+        if not isinstance(session_id, str | int | None):
+            raise RequestError(f"session_id must be a string or a number, not {type(session_id).__name__}.")
+        functions, mode = choose_tools(tools, tool_choice)
+        tools = tools if functions else None
+        rendered = render_chat(
+            self.tokenizer, messages, tools=tools, thinking=thinking, template_options=template_options
+        )
+        parser = ReplyParser(thinking_open=rendered.thinking_open, tools=tools)
+        tokens = self.prompt_ids(rendered.tokens, reply=min(options.max_new_tokens, 1))
+        grammar = reply_grammar(options.json_schema, functions, mode, rendered.call_format)
+        options = self._compile(options, grammar, rendered.thinking_open, rendered.may_think)
+        session_id = None if options.edit else session_id  # an edited turn neither reads nor replaces its cache
+        return Request(tokens, self._watch(options, len(tokens)), rendered.marks, parser, session_id)
+
+    def _watch(self, options: Options, prompt: int) -> Options:
+        if not options.probes:
+            return options
+        limit = min(prompt + options.max_new_tokens, self.plan.max_sequence_length)
+        return replace(options, watches=place_probes(options.probes, prompt, limit, self._spec))
+
+    def with_rules(self, options: Options, prompt: list[int]) -> Options:
+        """For a plain prompt, whose reply is all text: it thinks before its JSON only if the prompt opened <think>."""
+        if options.json_schema is None and options.thinking_budget is None:
+            return options
+        thinking_open = self.tokenizer.decode(prompt[-16:]).rstrip().endswith(THINK)
+        return self._compile(options, reply_grammar(options.json_schema), thinking_open, may_think=False)
+
+    def _compile(self, options: Options, source: str | None, thinking_open: bool, may_think: bool) -> Options:
+        if source is None and options.thinking_budget is None:
+            return options
+        grammar = None
+        if source is not None:
+            if not self.defaults.stop_ids or not set(self.defaults.stop_ids) <= set(options.sampling.stop_ids):
+                raise RequestError(
+                    "json_schema and tool_choice end a reply with the model's end-of-sequence id, so they need a "
+                    "model that has one, and no ignore_eos."
+                )
+            grammar = Grammar(self._vocabulary, *self._vocabulary.compile(source))
+        phase = THINKING if thinking_open else OPENING if may_think or not grammar else ANSWERING
+        return replace(options, rules=Rules(self.tokenizer, phase, options.thinking_budget, grammar))
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.tokenizer, self.defaults.vocab_size, self.defaults.stop_ids)
+
+    def options(self, given: Mapping[str, Any], seed: int) -> Options:
+        options = self.defaults.options(given, seed)
+        self.adapters.find(options.adapter)
+        if "probes" in given or "steer" in given:
+            probes, edit = read_probes(given.get("probes"), self._spec), read_steer(given.get("steer"), self._spec)
+            options = replace(options, probes=probes, edit=edit)
+        if options.stop and not self.tokenizer.available:
+            raise RequestError("Stop strings need a tokenizer, and this model has none. Use stop_token_ids.")
+        if (options.json_schema, options.thinking_budget) != (None, None) and not self.tokenizer.available:
+            raise RequestError("json_schema and thinking_budget need a tokenizer, and this model has none.")
+        return options

@@ -1,0 +1,168 @@
+"""Finds a spec's tensors under llama.cpp's names, and undoes what its converter did to their order and values."""
+
+import math
+import re
+from itertools import accumulate, pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qwlab.errors import CheckpointError
+from qwlab.loader.checkpoint import Entry
+from qwlab.loader.formats.gguf.blocks import BLOCK_TYPES, Blocks
+from qwlab.loader.formats.gguf.header import Header
+from qwlab.loader.inventory import FLOATS, Inventory, Stored
+from qwlab.loader.layout import Layout, Shape, model_layout
+from qwlab.loader.sources import Form
+from qwlab.spec import ModelSpec
+
+# Tensors in which the converter may have put several modules, one under another.
+JOINED = {
+    "attn_qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    "attn_qkv_gate": ("linear_attn.in_proj_qkv", "linear_attn.in_proj_z"),
+    "ssm_beta_alpha": ("linear_attn.in_proj_b", "linear_attn.in_proj_a"),
+}
+
+
+class GgufInventory(Inventory):
+    """With `exact`, scales and zeros are fp32 where fp16 would round them."""
+
+    def __init__(self, header: Header, spec: ModelSpec, *, exact: bool) -> None:
+        import gguf
+
+        super().__init__(header.paths[0], header.entries, "GGUF header")
+        self._spec, self._exact, self._decodable = spec, exact, {*FLOATS, *BLOCK_TYPES}
+        architecture = header.values["general.architecture"]
+        self._names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], len(spec.blocks))
+
+        layout = model_layout(spec)
+        for index in range(len(spec.blocks)):
+            self._part_joined(index, layout)
+        # No setting tells of biases, so one that any block has is expected in all.
+        self._biased = {name.split(".")[-2] for name in self._left if name.endswith(".bias")}
+
+        table = self._matrix("token_embd.weight", layout.tensors.pop("embed_tokens.weight"))
+        self.embedding = Stored("token_embd", Blocks(table, None), None)
+        for name, shape in layout.tensors.items():
+            self.tensors[name] = self._take(self._name(name.replace("dt_bias", "dt_proj.bias")), shape, FLOATS)
+        for name, shape in layout.linears.items():
+            self.linears[name] = self._linear(name, shape)
+        for name, shape in layout.experts.items():
+            if name.endswith("gate_proj"):
+                self.experts[name], self.experts[name.replace("gate_proj", "up_proj")] = self._gate_and_up(name, shape)
+            elif name.endswith("down_proj"):
+                stored = self._name(name.replace("{}.", "") + ".weight")
+                stack = self._matrix(stored, shape)
+                self.experts[name] = _each_expert(stored, stack, range(shape[1]), self._form(stack))
+
+        drafts = range(len(spec.blocks), header.values[f"{architecture}.block_count"])
+        self._refuse_the_rest(re.compile("|".join([r"rope_freqs\.", *(rf"blk\.{index}\." for index in drafts)])), spec)
+
+    def restore(self, name: str, tensor: Tensor) -> Tensor:
+        order = self._row_order(name)
+        tensor = tensor if order is None else tensor[order]
+        return (-tensor).log() if name.endswith("A_log") else tensor
+
+    def _part_joined(self, block: int, layout: Layout) -> None:
+        for joined, parts in JOINED.items():
+            modules = [f"layers.{block}.{part}" for part in parts]
+            for suffix in ("weight", "bias"):
+                name = f"blk.{block}.{joined}.{suffix}"
+                if name in self._left and modules[0] in layout.linears:
+                    ends = [0, *accumulate(layout.linears[module][0] for module in modules)]
+                    shape = (ends[-1], self._spec.hidden_size) if suffix == "weight" else (ends[-1],)
+                    entry = self._matrix(name, shape)
+                    for module, rows in zip(modules, pairwise(ends), strict=True):
+                        self._left[f"{self._name(module)}.{suffix}"] = entry.rows(*rows)
+
+    def _name(self, name: str) -> str:
+        stored = self._names.get_name(name if name.startswith("lm_head") else f"model.{name}", (".weight", ".bias"))
+        if stored is None:
+            raise CheckpointError(f"This gguf package has no name for {name}. Run `pip install --upgrade gguf`.")
+        return stored
+
+    def _take(self, name: str, shape: Shape, dtypes: tuple[str, ...]) -> Entry:
+        """The converter drops axes of length one."""
+        entry = self._left.get(name)
+        if entry and [size for size in entry.shape if size != 1] == [size for size in shape if size != 1]:
+            self._left[name] = entry._replace(shape=shape)
+        return super()._take(name, shape, dtypes)
+
+    def _matrix(self, name: str, shape: Shape) -> Entry:
+        if (entry := self._left.get(name)) and entry.dtype not in self._decodable:
+            import gguf
+
+            kind = gguf.GGMLQuantizationType[entry.dtype]
+            try:
+                gguf.dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
+            except NotImplementedError:
+                raise CheckpointError(
+                    f"{name} is of type {entry.dtype}, which the gguf package cannot decode."
+                ) from None
+            self._decodable.add(entry.dtype)
+        return self._take(name, shape, tuple(self._decodable))
+
+    def _form(self, entry: Entry) -> Form | None:
+        if entry.dtype not in BLOCK_TYPES:
+            return None
+        form = BLOCK_TYPES[entry.dtype].form
+        return form if self._exact else form._replace(scale_dtype=torch.float16)
+
+    def _linear(self, module: str, shape: Shape) -> Stored:
+        name, rows, columns = self._name(module), self._row_order(module), None
+        entry = self._matrix(f"{name}.weight", shape)
+        form = self._form(entry)
+        if module.endswith("linear_attn.out_proj") and (delta := self._spec.delta):
+            columns, group = self._value_order(delta.value_dim), math.gcd(form.group if form else 1, delta.value_dim)
+            form = form._replace(group=group) if form and group >= min(form.group, 32) else None
+        bias = self._take(f"{name}.bias", shape[:1], FLOATS) if name.rpartition(".")[2] in self._biased else None
+        return Stored(name, Blocks(entry, form, rows, columns), bias, rows)
+
+    def _gate_and_up(self, pattern: str, shape: Shape) -> tuple[list[Stored], list[Stored]]:
+        """One kernel reads both, so if their types differ they take a form that holds either."""
+        count, width, hidden = shape
+        names = [self._name(pattern.replace("{}.gate", kind) + ".weight") for kind in ("gate", "up")]
+        joined = names[0].replace("gate", "gate_up")
+        if joined in self._left:
+            names, stacks, start = [joined] * 2, [self._matrix(joined, (count, 2 * width, hidden))] * 2, width
+        else:
+            stacks, start = [self._matrix(name, shape) for name in names], 0
+        gate, up = map(self._form, stacks)
+        if gate and up:
+            bits, group = max(gate.bits, up.bits), min(gate.group, up.group)
+            gate, up = gate._replace(bits=bits, group=group), up._replace(bits=bits, group=group)
+        else:
+            gate = up = None
+        return (
+            _each_expert(names[0], stacks[0], range(width), gate),
+            _each_expert(names[1], stacks[1], range(start, start + width), up),
+        )
+
+    def _row_order(self, name: str) -> Tensor | None:
+        """Where each output of a module, or each line of a small tensor, lies in the file."""
+        spec, kind = self._spec, name.removesuffix(".weight").rpartition(".")[2]
+        if spec.family == "llama" and kind in ("q_proj", "k_proj"):
+            # The two halves of each head are interleaved, for a RoPE that turns neighbours.
+            heads = spec.attention.heads if kind == "q_proj" else spec.attention.kv_heads
+            return torch.arange(heads * spec.attention.head_dim, device="cpu").view(heads, -1, 2).mT.flatten()
+        if spec.delta is None:
+            return None
+        if kind in ("in_proj_qkv", "conv1d"):
+            before = 2 * spec.delta.key_heads * spec.delta.key_dim
+            return torch.cat((torch.arange(before, device="cpu"), before + self._value_order(spec.delta.value_dim)))
+        if kind in ("in_proj_z", "in_proj_a", "in_proj_b", "A_log", "dt_bias"):
+            return self._value_order(spec.delta.value_dim if kind == "in_proj_z" else 1)
+        return None
+
+    def _value_order(self, size: int) -> Tensor:
+        """Value heads that share a key head are neighbours for us. In the file, head j uses key head j % key_heads."""
+        delta = self._spec.delta
+        assert delta is not None
+        stored = torch.arange(delta.value_heads * size, device="cpu")
+        return stored.view(-1, delta.key_heads, size).transpose(0, 1).flatten()
+
+
+def _each_expert(name: str, stack: Entry, rows: range, form: Form | None) -> list[Stored]:
+    entries = (stack.item(expert).rows(rows.start, rows.stop) for expert in range(stack.shape[0]))
+    return [Stored(name, Blocks(entry, form), None) for entry in entries]

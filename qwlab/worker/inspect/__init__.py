@@ -1,0 +1,1 @@
+"""Probes and edits on the device."""

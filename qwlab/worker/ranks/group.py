@@ -1,0 +1,155 @@
+"""RankGroup: Worker's interface over one process for each rank. Every rank gets every call."""
+
+import itertools
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from qwlab.config import Config
+from qwlab.errors import EngineError
+from qwlab.loader.metadata import Metadata
+from qwlab.memory import MemoryPlan
+from qwlab.ops import Ops
+from qwlab.spec import ModelSpec
+from qwlab.step import Result, Step
+from qwlab.worker.device import smi_name, uuid_of
+from qwlab.worker.load import load_worker
+from qwlab.worker.ranks.comm import LOOPBACK_ONLY, STEP_TIMEOUT, Gloo, Nccl
+from qwlab.worker.ranks.processes import Processes, RankFailure
+from qwlab.worker.ranks.rank import Rank
+from qwlab.worker.worker import Worker
+
+log = logging.getLogger("qwlab")
+
+JOIN_TIMEOUT_S, CAPTURE_TIMEOUT_S = 90.0, 30.0
+ADVICE = {
+    "nccl": "Start Python with NCCL_P2P_DISABLE=1 in its environment, which helps where cards cannot reach each "
+    "other's memory; in Docker, also pass --shm-size=1g. NCCL_DEBUG=INFO adds detail below. COLLECTIVES=gloo does "
+    "without NCCL, slowly, and TENSOR_PARALLEL_SIZE=1 needs neither.",
+    "gloo": "They need the loopback interface and room in the temporary folder. TENSOR_PARALLEL_SIZE=1 needs neither.",
+}
+
+
+class OutOfReach(EngineError, AttributeError):
+    def __init__(self, name: str) -> None:
+        super().__init__(f"{name} is not in this process: the ranks hold the model. Set TENSOR_PARALLEL_SIZE=1.")
+
+
+class RemoteModel:
+    """Stands for a module that is in other processes."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self.spec = spec
+
+    def __getattr__(self, name: str) -> Any:
+        raise OutOfReach(f"model.{name}")
+
+
+class RankGroup:
+    def __init__(self, config: Config, folder: Path, metadata: Metadata, devices: list[torch.device]) -> None:
+        self.on_gpu, self.model = devices[0].type == "cuda", RemoteModel(metadata.spec)
+        self._tickets = itertools.count()
+        backend = "nccl" if self.on_gpu and config.collectives != "gloo" else "gloo"
+        self.processes, graphs = connect(devices, backend)
+        try:
+            if self.on_gpu and backend == "gloo":
+                log.warning("COLLECTIVES=gloo runs without CUDA graphs, which is many times slower.")
+            sharing = max(map(devices.count, devices))
+            facts = self.processes.call(_load, config, folder, metadata, graphs, sharing)
+        except BaseException:
+            self.close()
+            raise
+        self.ops, self.dtype, self.graphs, self.plan, _ = facts[0]
+        names = [smi_name(device) for device in devices]
+        self.description = f"{', '.join(dict.fromkeys(names))}: {len(devices)} ranks over {backend}"
+        self.plans: dict[str, MemoryPlan] = {
+            f"rank {rank}, {name}": replace(plan, parts=plan.parts | own)
+            for rank, (name, (*_, plan, own)) in enumerate(zip(names, facts, strict=True))
+        }
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        """Any other method of Worker runs on every rank, and gives rank 0's result."""
+        if name.startswith("_") or not callable(method := getattr(Worker, name, None)):
+            raise OutOfReach(f"worker.{name}")
+        return lambda *args, **options: self.each(method, *args, **options)[0]
+
+    def each(self, function: Callable[..., Any], /, *args: Any, **options: Any) -> list[Any]:
+        """`function(worker, ...)` on every rank. It must be importable; arguments and results are pickled."""
+        return self.processes.call(_apply, partial(function, **options), *args)
+
+    def submit(self, step: Step, eager: Ops | None = None) -> int:
+        self.processes.post(ticket := next(self._tickets), _apply, Worker.submit, step, eager)
+        return ticket
+
+    def collect(self, ticket: int) -> Result:
+        # torch's own time-out does not cover a collective inside a graph.
+        timeout_s = STEP_TIMEOUT.total_seconds() if self.on_gpu else None
+        first, *others = self.processes.call(_collect, ticket, timeout_s=timeout_s)
+        if any([row.tokens for row in other.rows] != [row.tokens for row in first.rows] for other in others):
+            raise EngineError("The ranks chose different tokens. Check that their GPUs are of one kind and healthy.")
+        return first
+
+    def close(self) -> None:
+        self.processes.stop()
+
+
+def connect(devices: list[torch.device], backend: str, graphs: bool = True) -> tuple[Processes, bool]:
+    """Ranks whose collectives have been seen to work, and whether they also do inside a CUDA graph."""
+    cards = list(dict.fromkeys(device for device in devices if device.type == "cuda"))
+    environment = {"NCCL_DEBUG": "WARN", "NCCL_GRAPH_REGISTER": "0", **os.environ, **LOOPBACK_ONLY}
+    # A UUID means the same card whatever the shell hides or reorders.
+    environment["CUDA_VISIBLE_DEVICES"] = ",".join(map(uuid_of, cards))
+    environment["OMP_NUM_THREADS"] = str(max(torch.get_num_threads() // len(devices), 1))
+    theirs = [torch.device("cuda", cards.index(device)) if cards else device for device in devices]
+    processes, graphs = Processes(len(devices), environment), graphs and backend == "nccl"
+    processes.call(_ready)  # no time limit: importing torch from a slow disk can take minutes
+    try:
+        processes.call(_join, Nccl if backend == "nccl" else Gloo, processes.folder, theirs, timeout_s=JOIN_TIMEOUT_S)
+    except RankFailure as failure:
+        raise EngineError(f"The ranks cannot exchange data over {backend}. {ADVICE[backend]}\n{failure}") from None
+    try:
+        if graphs:
+            processes.call(_test_capture, timeout_s=CAPTURE_TIMEOUT_S)
+    except RankFailure as failure:
+        log.warning("NCCL works, but not inside a CUDA graph. Running without graphs, which is slower. %s", failure)
+        return connect(devices, backend, graphs=False)  # a failed capture may leave CUDA unusable, so start afresh
+    return processes, graphs
+
+
+# The rest runs in the ranks.
+
+
+def _ready(rank: Rank) -> None:
+    pass
+
+
+def _join(rank: Rank, kind: type[Gloo | Nccl], folder: Path, devices: list[torch.device]) -> None:
+    rank.comm = kind(folder, rank.index, len(devices), devices[rank.index])
+    rank.comm.test(captured=False)
+
+
+def _test_capture(rank: Rank) -> None:
+    rank.comm.test(captured=True)
+
+
+def _load(rank: Rank, config: Config, folder: Path, metadata: Metadata, graphs: bool, sharing: int) -> tuple[Any, ...]:
+    rank.comm.capturable = graphs
+    worker = rank.worker = load_worker(config, folder, metadata, rank.comm.device, rank.comm, sharing)
+    own = {"weights": worker.model.nbytes, "pages": worker.pools.pages.nbytes}  # the plan has the largest rank's
+    return worker.ops, worker.dtype, range(len(worker.graphs or ())), worker.plan, own
+
+
+def _apply(rank: Rank, function: Callable[..., Any], *args: Any) -> Any:
+    return function(rank.worker, *args)
+
+
+def _collect(rank: Rank, ticket: int) -> Result:
+    for abandoned in [earlier for earlier in rank.kept if earlier < ticket]:
+        del rank.kept[abandoned]
+    return rank.worker.collect(rank.kept.pop(ticket))

@@ -1,0 +1,77 @@
+import json
+import sys
+
+import pytest
+
+from qwlab import Config, ConfigError
+from qwlab.lab import peers
+from qwlab.lab.bench import Benchmark, Case, parse_case, run_bench
+from qwlab.lab.tiny import make_tiny
+from tests.support.engines import MINIATURE
+from tests.support.paths import DATA
+
+
+def config(**settings):
+    return Config(model_path=str(MINIATURE), device="cpu", env_file=False, **settings)
+
+
+def test_cases_as_people_type_them():
+    assert parse_case(" 1 X 200,000 + 128 s") == Case("1x200000+128s", 1, 200_000, 128, True)
+    for text in ("", "1x8", "0x8+4", "1x8+1", "1x8+4t"):
+        with pytest.raises(ConfigError, match="is not a case"):
+            parse_case(text)
+
+
+def test_a_run_is_saved_and_read_back(tmp_path):
+    result = run_bench(config(), cases=["1x8+4", "3x8+4s"], repeats=2, output=tmp_path / "bench.json")
+    assert Benchmark.load(tmp_path / "bench.json") == result
+    alone, three = result.rows
+    assert len(alone["runs"]) == 2 and alone["first_token_ms"] > 0 and alone["decode_tokens_per_s"] > 0
+    assert alone["experts_a_layer"] == 2 < three["experts_a_layer"] <= 6
+    assert result.setup["speculation"] == "off" and "tokens_a_round" not in alone
+
+
+def test_two_ranks_are_timed_and_count_the_experts_that_one_does():
+    one, two = (run_bench(config(tensor_parallel_size=n), cases=["6x8+4"], repeats=1) for n in (1, 2))
+    assert "2 ranks" in two.setup["device"] and two.rows[0]["decode_tokens_per_s"] > 0
+    assert two.rows[0]["experts_a_layer"] == one.rows[0]["experts_a_layer"] > 2
+
+
+def test_a_failed_save_keeps_the_old_file_and_a_link_stays_a_link(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "latest.json").symlink_to("run.json")
+    old = Benchmark({}, [{"case": "old"}], {})
+    old.save("~/latest.json")
+    (tmp_path / "run.json.partial").mkdir()
+    with pytest.raises(ConfigError, match="Cannot write"):
+        Benchmark({}, [], {}).save("~/latest.json")
+    assert (tmp_path / "latest.json").is_symlink() and Benchmark.load("~/run.json") == old
+
+
+def test_speculation_is_timed_by_the_round():
+    (row,) = run_bench(config(speculation="mtp"), cases=["1x8+20"], repeats=1).rows
+    assert 1 <= row["tokens_a_round"] <= 4
+    assert row["round_ms"] == pytest.approx(1000 * row["tokens_a_round"] / row["decode_tokens_per_s"], rel=0.02)
+
+
+def test_transformers_is_timed_on_the_same_case(tmp_path, monkeypatch):
+    folder, output = make_tiny(tmp_path / "model", "llama"), tmp_path / "peer.json"
+    monkeypatch.setattr(sys, "argv", ["peers", "transformers", str(folder), str(output), "2x8+5", "--repeats", "2"])
+    peers.main()
+    rows = Benchmark.load(output).rows
+    assert [row["engine"] for row in rows] == ["qwlab", "transformers"]
+    assert all(row["case"] == "2x8+5" and len(row["runs"]) == 2 and row["decode_tokens_per_s"] > 0 for row in rows)
+
+
+def test_files_that_cannot_be_read_or_written(tmp_path):
+    for text, message in (("[1", "not a benchmark file"), (json.dumps({"version": 2}), "later qwlab")):
+        (tmp_path / "bench.json").write_text(text)
+        with pytest.raises(ConfigError, match=message):
+            Benchmark.load(tmp_path / "bench.json")
+    with pytest.raises(ConfigError, match="folder that exists"):
+        run_bench(config(), output=tmp_path / "absent" / "bench.json")
+
+
+def test_the_published_results_open():
+    results = [Benchmark.load(path) for path in (DATA / "benchmarks").glob("*.json")]
+    assert results and all(len(result.to_frame()) == len(result.rows) for result in results)
