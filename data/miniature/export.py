@@ -8,10 +8,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
-from qwlab.lab.gptq_writer import Gptq, quantize
-from qwlab.lab.manifest import plan_tensors
-from qwlab.lab.presets import PRESETS
-from qwlab.lab.reference import plain_tensors
+from qwlab.lab.synthetic.manifest import plan_tensors
+from qwlab.lab.synthetic.presets import PRESETS
+from qwlab.lab.tiny.gptq_writer import Gptq, quantize
+from qwlab.lab.tiny.reference import plain_tensors
 from qwlab.loader.checkpoint import DTYPES
 
 from . import network as net

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from qwlab.checks import whole
 from qwlab.errors import ConfigError
-from qwlab.lab.manifest import shrinkage
+from qwlab.lab.synthetic.manifest import shrinkage
 from qwlab.loader.hub import locate
 from qwlab.loader.lora import CONFIG, WEIGHTS, adaptable
 from qwlab.loader.metadata import read_metadata

@@ -14,10 +14,9 @@ from safetensors.torch import load_file, save_file
 
 import qwlab
 from qwlab import BudgetError, Config, RequestError
-from qwlab.lab.presets import PRESETS
 from qwlab.lab.random_adapter import write_random_adapter
-from qwlab.lab.reference import reference_model
-from qwlab.lab.tiny import FAMILIES, Gptq, make_tiny, write_tensors
+from qwlab.lab.synthetic.presets import PRESETS
+from qwlab.lab.tiny import FAMILIES, Gptq, make_tiny, reference_model, write_tensors
 from qwlab.loader.lora import WEIGHTS
 from qwlab.memory import ADAPTER_BYTES, ADAPTER_GRAPH_BYTES
 from tests.loader.formats.llama_cpp import FIXTURES

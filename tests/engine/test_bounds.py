@@ -15,7 +15,7 @@ import torch
 
 from qwlab import Config, plan
 from qwlab.engine import trace
-from qwlab.lab.presets import PRESETS
+from qwlab.lab.synthetic.presets import PRESETS
 from qwlab.lab.tiny import make_tiny
 from qwlab.memory import SCORE_SLICE
 from qwlab.ops import TORCH

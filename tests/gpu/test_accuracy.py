@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from qwlab import Config, InferenceEngine
-from qwlab.lab.reference import reference_model
+from qwlab.lab.tiny import reference_model
 from qwlab.worker.device import release_memory
 
 PROMPT, NEW = 1200, 400

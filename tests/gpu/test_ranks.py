@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from qwlab import Config, InferenceEngine
-from qwlab.lab.profile import milliseconds, stage_step
+from qwlab.lab.bench.profile import milliseconds, stage_step
 from qwlab.loader.metadata import read_metadata
 from qwlab.report import GIB
 from qwlab.step import Row, SamplingParams, Seating, Step

@@ -11,9 +11,9 @@ import torch
 from qwlab import Config, InferenceEngine
 from qwlab.lab import check
 from qwlab.lab.check import run_check
-from qwlab.lab.gptq_writer import Gptq, quantize_checkpoint
 from qwlab.lab.synthetic import MARKER
 from qwlab.lab.tiny import make_tiny, read_tensors, reference_model, write_tensors
+from qwlab.lab.tiny.gptq_writer import Gptq, quantize_checkpoint
 from qwlab.ops import TORCH
 
 ASYMMETRIC = Gptq(sym=False, targets="all")
@@ -48,7 +48,7 @@ def brief(monkeypatch):
     """Fewer decoding steps, which are slow for real weights on a CPU."""
     monkeypatch.setattr(check, "REPLY_TOKENS", 2)
     for name in ("DECODE_STEPS", "BATCH_STEPS", "BATCH_ROWS"):
-        monkeypatch.setattr(f"qwlab.lab.layer_check.{name}", 2 if name == "BATCH_ROWS" else 1)
+        monkeypatch.setattr(f"qwlab.lab.check.layers.{name}", 2 if name == "BATCH_ROWS" else 1)
 
 
 @pytest.fixture
@@ -174,7 +174,7 @@ def test_the_triton_kernels_pass(tmp_path, monkeypatch):
     pytest.importorskip("triton")
     if not torch.cuda.is_available():
         monkeypatch.setattr(check, "REPLY_TOKENS", 2)
-        monkeypatch.setattr("qwlab.lab.layer_check.BATCH_STEPS", 1)
+        monkeypatch.setattr("qwlab.lab.check.layers.BATCH_STEPS", 1)
     layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
     (make_tiny(tmp_path, gptq=Gptq(), head_dim=32, **layers) / MARKER).write_text("{}")
     tokens = 256 if torch.cuda.is_available() else 16

@@ -1,5 +1,6 @@
 import copy
 import json
+import runpy
 from collections import Counter
 
 import pytest
@@ -8,9 +9,9 @@ from transformers import AutoModelForImageTextToText
 
 from qwlab.errors import ConfigError
 from qwlab.lab import synthetic
-from qwlab.lab.manifest import plan_tensors
-from qwlab.lab.presets import PRESETS
 from qwlab.lab.synthetic import plan_shards, write_random_checkpoint
+from qwlab.lab.synthetic.manifest import plan_tensors
+from qwlab.lab.synthetic.presets import PRESETS
 from qwlab.lab.tiny import read_tensors, reference_model
 from qwlab.loader.metadata import parse_metadata, read_metadata
 from qwlab.loader.weights import load_weights
@@ -112,7 +113,7 @@ def test_the_command_keeps_only_the_layers_asked_for(tmp_path, monkeypatch):
     config["text_config"]["layer_types"] = ["linear_attention", "full_attention"] * 2
     (tmp_path / "config.json").write_text(json.dumps(config))
     monkeypatch.setattr("sys.argv", ["synthetic", str(tmp_path / "config.json"), str(tmp_path / "out"), "--layers=2"])
-    synthetic.main()
+    runpy.run_module("qwlab.lab.synthetic", run_name="__main__")
     assert len(load(tmp_path / "out").blocks) == 2
     assert not any("mtp" in name or "visual" in name for name in read_tensors(tmp_path / "out"))
 

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from qwlab.errors import CheckpointError
-from qwlab.lab.presets import PRESETS
+from qwlab.lab.synthetic.presets import PRESETS
 from qwlab.loader.families import read_biased, read_spec
 from qwlab.spec import BlockSpec, DeltaSpec, ExpertSpec
 

@@ -8,8 +8,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from qwlab.errors import ConfigError
-from qwlab.lab.gptq_writer import unstack_experts
 from qwlab.lab.tiny import FAMILIES, Gptq, make_tiny, read_tensors, reference_model, write_tensors
+from qwlab.lab.tiny.gptq_writer import unstack_experts
 from qwlab.loader import reader
 from qwlab.loader.metadata import read_metadata
 from qwlab.loader.weights import load_weights

@@ -27,9 +27,9 @@ import pytest
 
 from qwlab import Config, InferenceEngine, cli
 from qwlab.lab import bench, drafting, ray_data, record, serving_bench
-from qwlab.lab.presets import PRESETS
 from qwlab.lab.random_adapter import write_random_adapter
 from qwlab.lab.synthetic import write_random_checkpoint
+from qwlab.lab.synthetic.presets import PRESETS
 from qwlab.lab.tiny import make_tiny
 from qwlab.loader.metadata import parse_metadata
 from qwlab.server.mcp.config import read_mcp_config
@@ -210,6 +210,8 @@ def run_command(words, patch):
 
 def program(name):
     module = importlib.import_module(name)
+    if hasattr(module, "__path__"):
+        module = importlib.import_module(f"{name}.__main__")
     assert 'if __name__ == "__main__":' in inspect.getsource(module)
     return module
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from data.miniature import export
 from data.miniature.network import DRAFTS, EXPERTS, VOCAB
-from qwlab.lab.reference import reference_model
+from qwlab.lab.tiny import reference_model
 from tests.support.engines import open_engine, run_exact, user
 from tests.support.paths import DATA
 

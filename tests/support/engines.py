@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from qwlab import Config, InferenceEngine
-from qwlab.lab.reference import reference_model
+from qwlab.lab.tiny import reference_model
 from qwlab.memory import plan_memory
 from qwlab.worker import start as starting
 from qwlab.worker.graphs import Graphs

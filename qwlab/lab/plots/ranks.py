@@ -3,9 +3,9 @@
 from matplotlib.axes import Axes
 
 from qwlab.engine.engine import InferenceEngine
-from qwlab.lab.agreement import Agreement
 from qwlab.lab.describe import count
 from qwlab.lab.plots.canvas import draw_differences, frame, legend, memory_parts, size, unit
+from qwlab.lab.ranks import Agreement
 from qwlab.lab.stored import Conditions
 
 

@@ -1,7 +1,6 @@
 """Small experiments that treat the model as a black box."""
 
-from qwlab.lab.agreement import first_changed
-from qwlab.lab.studies.batches import BatchStudy, compare_batches
+from qwlab.lab.studies.batches import BatchStudy, compare_batches, first_changed
 from qwlab.lab.studies.recall import Recall, find_fact
 from qwlab.lab.texts import sample_text
 

@@ -11,7 +11,6 @@ import numpy as np
 from qwlab.checks import whole
 from qwlab.engine.engine import InferenceEngine
 from qwlab.engine.reply.completion import Completion
-from qwlab.lab.agreement import first_changed
 from qwlab.lab.stored import Conditions, Stored, Table
 
 
@@ -58,3 +57,8 @@ def compare_batches(
         differences = np.abs(np.subtract(reply.logprobs or [], alone.logprobs or []))[:changed].tolist()
         drift += [{"run": name, "token": index, "difference": value} for index, value in enumerate(differences)]
     return BatchStudy(Conditions.of(engine), runs, drift)
+
+
+def first_changed(tokens: list[int], others: list[int]) -> int | None:
+    """The index of the first of `tokens` that `others` lacks in its place."""
+    return next((index for index, token in enumerate(tokens) if others[index : index + 1] != [token]), None)

@@ -9,7 +9,7 @@ from qwlab.config import Config
 from qwlab.engine.planning import plan, plan_for
 from qwlab.errors import QwlabError
 from qwlab.lab.plots.canvas import memory_parts
-from qwlab.lab.presets import PRESETS, preset_metadata
+from qwlab.lab.synthetic.presets import PRESETS, preset_metadata
 from qwlab.lab.widgets.base import Widget, static
 from qwlab.memory import MemoryPlan
 from qwlab.report import GIB

@@ -10,8 +10,8 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
 import qwlab
 from qwlab.errors import CheckpointError
-from qwlab.lab.gptq_writer import unstack_experts
 from qwlab.lab.tiny import make_tiny, read_tensors, reference_model, write_tensors
+from qwlab.lab.tiny.gptq_writer import unstack_experts
 from qwlab.loader import reader
 from qwlab.ops.weights import named_tensors
 from tests.loader.test_weights import assert_same

@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file
 
 from qwlab.errors import CheckpointError
-from qwlab.lab.gptq_writer import quantize
 from qwlab.lab.tiny import Gptq, make_tiny, read_tensors, reference_model, write_tensors
+from qwlab.lab.tiny.gptq_writer import quantize
 from qwlab.loader.metadata import read_metadata
 from qwlab.loader.weights import load_weights
 from qwlab.ops.quant import QuantWeight

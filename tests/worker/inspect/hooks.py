@@ -9,7 +9,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from qwlab.lab.reference import reference_model
+from qwlab.lab.tiny import reference_model
 
 MOE = "qwen3_5_moe"
 

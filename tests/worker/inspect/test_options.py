@@ -12,7 +12,7 @@ from qwlab import MaskExperts, Probe, RequestError, Steer
 from qwlab.engine.request.inspection import place_probes, read_probes
 from qwlab.lab import plots
 from qwlab.lab.inside import compare_experts, find_directions, sweep_steering
-from qwlab.lab.presets import PRESETS
+from qwlab.lab.synthetic.presets import PRESETS
 from qwlab.loader.metadata import parse_metadata
 from qwlab.probes import KINDS
 from tests.support.engines import GREEDY, MINIATURE, PLAIN, ids, open_engine

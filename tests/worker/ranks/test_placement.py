@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from qwlab import Config, ConfigError
-from qwlab.lab.presets import PRESETS
+from qwlab.lab.synthetic.presets import PRESETS
 from qwlab.loader.metadata import parse_metadata
 from qwlab.report import GIB
 from qwlab.worker.device import smi_name

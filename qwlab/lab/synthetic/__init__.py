@@ -1,14 +1,9 @@
-"""Write a full-size checkpoint of random weights in the published layout, for timing and testing without a download.
+"""A full-size checkpoint of random weights in the published layout, for timing and testing without a download."""
 
-python -m qwlab.lab.synthetic Qwen3.5-35B-A3B-GPTQ-Int4 FOLDER [--layers 8]
-"""
-
-import argparse
 import copy
 import json
 import os
 import shutil
-import time
 import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -21,9 +16,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qwlab.errors import ConfigError, QwlabError
-from qwlab.lab.manifest import Manifest, Planned, plan_tensors
-from qwlab.lab.presets import GENERATION, PRESETS
+from qwlab.errors import ConfigError
+from qwlab.lab.synthetic.manifest import Manifest, Planned, plan_tensors
+from qwlab.lab.synthetic.presets import GENERATION, PRESETS
 from qwlab.lab.tiny import write_tokenizer
 from qwlab.loader.checkpoint import DTYPES
 from qwlab.loader.files import INDEX, read_json
@@ -224,24 +219,3 @@ def _groups(inputs: int, group: int) -> np.ndarray:
 
 def _lowest_bits(bits: int) -> int:
     return 0x11111111 if bits == 4 else 0x01010101
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m qwlab.lab.synthetic", description="Write random weights.")
-    parser.add_argument("model", help=f"the path of a config.json, or one of {', '.join(PRESETS)}")
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--layers", type=int, help="keep only this many layers, with no draft head or vision tower")
-    parser.add_argument("--seed", type=int, default=0)
-    arguments, start = parser.parse_args(), time.perf_counter()
-    try:
-        folder = write_random_checkpoint(
-            arguments.folder, arguments.model, layers=arguments.layers, seed=arguments.seed
-        )
-    except (QwlabError, OSError) as error:
-        parser.exit(1, f"{error}\n")
-    size = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
-    print(f"Wrote {size / 1e9:.1f} GB of random weights to {folder} in {time.perf_counter() - start:.1f} s.")
-
-
-if __name__ == "__main__":
-    main()

@@ -14,8 +14,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from qwlab.errors import ConfigError
-from qwlab.lab.gptq_writer import Gptq, quantize_checkpoint
-from qwlab.lab.reference import reference_model
+from qwlab.lab.tiny.gptq_writer import Gptq, quantize_checkpoint
+from qwlab.lab.tiny.reference import reference_model
 
 __all__ = ["FAMILIES", "Gptq", "make_tiny", "read_tensors", "reference_model", "write_tensors", "write_tokenizer"]
 

@@ -136,7 +136,7 @@ def run_bench(
         if output:
             result.save(output)
         if profile:
-            from qwlab.lab.profile import profile_cases
+            from qwlab.lab.bench.profile import profile_cases
 
             result.profiles.update(profile_cases(engine, [(case.sequences, case.prompt) for case in chosen]))
             if output:

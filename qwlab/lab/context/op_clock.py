@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from qwlab.engine.engine import InferenceEngine
-from qwlab.lab.layer_check import layers_of
-from qwlab.lab.profile import cost_of, limits_of
+from qwlab.lab.bench.profile import cost_of, limits_of
+from qwlab.lab.check.layers import layers_of
 from qwlab.lab.stored import Table
 from qwlab.lab.twins import using
 

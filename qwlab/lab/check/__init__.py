@@ -15,7 +15,7 @@ import numpy as np
 from qwlab.checks import whole
 from qwlab.engine.engine import InferenceEngine
 from qwlab.errors import BudgetError, EngineError
-from qwlab.lab.layer_check import PHASES, Layers, PlainPath, layers_of
+from qwlab.lab.check.layers import PHASES, Layers, PlainPath, layers_of
 from qwlab.lab.synthetic import MARKER
 from qwlab.lab.texts import bundled_text
 from qwlab.ops.quant import QuantWeight

@@ -15,7 +15,7 @@ from qwlab.checks import whole
 from qwlab.engine.engine import InferenceEngine
 from qwlab.engine.trace import StepRecord
 from qwlab.errors import RequestError
-from qwlab.lab.op_clock import OpClock, hardware_limits
+from qwlab.lab.context.op_clock import OpClock, hardware_limits
 from qwlab.lab.stored import Conditions, Stored, Table
 
 __all__ = ["ContextProfile", "profile_context"]
