@@ -3,8 +3,9 @@
 import os
 import re
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from qwlab.errors import CheckpointError, DownloadError
@@ -18,28 +19,31 @@ TOKENIZER_FILES = (
 )
 ANSWER_TIMEOUT_S = 5
 
+# Picks the files to download from the names of a repository's, or raises a CheckpointError that says what it lacks.
+Chooser = Callable[[list[str]], list[str]]
+
 
 def locate(model: str, *, weights: bool = True) -> Path:
-    """The model's folder or GGUF file. With `weights=False` a folder is only sure to hold the configs."""
+    """The absolute path of the model's folder or GGUF file. With `weights=False` a folder may hold only the configs."""
     path = Path(os.path.expanduser(model))
-    if os.path.isfile(path):
-        return _check_file(path)
-    if path.suffix.lower() == ".gguf" and not os.path.isdir(path):
-        repository, _, name = model.partition(":")
-        if name and is_hub_id(repository):
-            return _download_gguf(repository, name, weights)
-        raise CheckpointError(f"There is no file {model!r}. A GGUF file on the hub is named as owner/model:file.gguf.")
-    if model and os.path.isdir(path):
-        folder = path
-    elif is_hub_id(model):
-        folder = _download(model, weights)
-    else:
-        raise CheckpointError(f"There is no folder {model!r}, and it is not a hub id such as Qwen/Qwen3.5-0.8B.")
+    repository, _, name = model.partition(":")
     try:
-        _check(folder, weights)
+        if os.path.isfile(path):
+            _check_file(path)
+        elif model and os.path.isdir(path):
+            _check_folder(path, weights)
+        elif path.suffix.lower() == ".gguf":
+            if not (name and is_hub_id(repository)):
+                raise CheckpointError(f"There is no file {model!r}. One on the hub is named as owner/model:file.gguf.")
+            path = _download_gguf(repository, name, weights)
+        elif is_hub_id(model):
+            path = download(model, partial(_choose_model_files, model, weights))
+            _check_folder(path, weights)
+        else:
+            raise CheckpointError(f"There is no folder {model!r}, and it is not a hub id such as Qwen/Qwen3.5-0.8B.")
     except OSError as error:
         raise CheckpointError(f"Cannot read {error.filename}: {error.strerror}.") from error
-    return folder
+    return path.absolute()
 
 
 def is_hub_id(name: str) -> bool:
@@ -55,21 +59,36 @@ def is_hub_id(name: str) -> bool:
     return True
 
 
-def _check_file(path: Path) -> Path:
-    """Ollama and some downloaders keep GGUF files under other names."""
+def download(repository: str, choose: Chooser) -> Path:
+    """A folder with the chosen files, all from one commit. If the hub does not answer, the cached one serves."""
+    from huggingface_hub import hf_hub_download
+
     try:
-        with open(path, "rb") as file:
-            start = file.read(len(MAGIC))
-    except OSError as error:
-        raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
-    if start == MAGIC or path.suffix.lower() == ".gguf":
-        return path
+        names = _list_files(repository)
+    except DownloadError:
+        if folder := _cached(repository, choose):
+            return folder
+        raise
+    first, *others = choose(names)
+    # snapshot_download would ask again with no time-out, and draw its bars at every start of a cached model.
+    with _explained(repository):
+        folder = Path(hf_hub_download(repository, first)).parents[first.count("/")]
+        for name in others:
+            hf_hub_download(repository, name, revision=folder.name)
+    return folder
+
+
+def _check_file(path: Path) -> None:
+    """Ollama and some downloaders keep GGUF files under other names."""
+    with open(path, "rb") as file:
+        if file.read(len(MAGIC)) == MAGIC or path.suffix.lower() == ".gguf":
+            return
     if path.suffix.lower() in PICKLES:
         raise no_weights_error(str(path), [path.name.lower()])
     raise CheckpointError(f"{path} is a file, but not GGUF. Name the folder that holds config.json and the weights.")
 
 
-def _check(folder: Path, weights: bool) -> None:
+def _check_folder(folder: Path, weights: bool) -> None:
     configured = (folder / "config.json").is_file()
     if weights and (configured or any(folder.glob("*.gguf"))):
         shard_paths(folder)
@@ -77,104 +96,66 @@ def _check(folder: Path, weights: bool) -> None:
         raise CheckpointError(f"{folder} has no config.json, so it is not a model's folder.")
 
 
-def _download(model: str, weights: bool) -> Path:
-    try:
-        everything = _list_files(model)
-    except DownloadError:
-        if cached := _cached(model, weights):
-            return cached
-        raise
-    names = [name for name in everything if "/" not in name]
+def _choose_model_files(repository: str, weights: bool, names: list[str]) -> list[str]:
     wanted = [name for name in CONFIGS if name in names]
-    shards = [name for name in names if name.endswith(".safetensors")]
+    shards = [name for name in names if name.endswith(".safetensors") and "/" not in name]
     if not shards and (weights or "config.json" not in wanted):
-        raise no_weights_error(model, everything, ":")
+        raise no_weights_error(repository, names, ":")
     if "config.json" not in wanted:
-        raise CheckpointError(f"{model} has no config.json, so qwlab cannot run it.")
+        raise CheckpointError(f"{repository} has no config.json, so qwlab cannot run it.")
     if weights:
-        wanted += [name for name in names if name in (*TOKENIZER_FILES, INDEX)]
+        # The shards come last, so that a cache which has them all has everything.
+        wanted += [name for name in (*TOKENIZER_FILES, INDEX) if name in names]
         # Some repositories hold a second copy of the weights, such as consolidated.safetensors.
         wanted += [name for name in shards if name.startswith("model")] or shards
-    return _fetch(model, wanted).parent
+    return wanted
 
 
 def _download_gguf(repository: str, name: str, weights: bool) -> Path:
-    model, parts = f"{repository}:{name}", part_names(name)
+    parts = part_names(name)
+
+    def choose(names: list[str]) -> list[str]:
+        if missing := [part for part in parts if part not in names]:
+            others = [other for other in names if other.lower().endswith(".gguf")]
+            hint = no_weights_error(repository, others, ":") if others else "It has no GGUF files."
+            raise CheckpointError(f"{repository} has no file {missing[0]}. {hint}")
+        return parts
+
     if any(step in ("", ".", "..") for step in name.split("/")):
         raise CheckpointError(f"{name} is not the path of a file inside {repository}.")
-    cached = _first_if_cached(repository, parts)
-    if cached and not weights:
-        return cached
-    try:
-        names = _list_files(model)
-    except DownloadError:
-        if cached:
-            return cached
-        raise
-    if missing := [part for part in parts if part not in names]:
-        others = [other for other in names if other.lower().endswith(".gguf")]
-        hint = no_weights_error(repository, others, ":") if others else "It has no GGUF files."
-        raise CheckpointError(f"{repository} has no file {missing[0]}. {hint}")
-    if not weights:
-        raise CheckpointError(
-            f"Planning for {model} needs the file itself, which is not downloaded yet. "
-            f"Start an engine on it once, or run `hf download {shlex.join([repository, *parts])}`."
-        )
-    return _fetch(model, parts)
+    if folder := download(repository, choose) if weights else _cached(repository, choose):
+        return folder / parts[0]
+    choose(_list_files(repository))
+    raise CheckpointError(
+        f"Planning for {repository}:{name} needs the file itself, which is not downloaded yet. "
+        f"Start an engine on it once, or run `hf download {shlex.join([repository, *parts])}`."
+    )
 
 
-def download_files(repository: str, wanted: tuple[str, ...]) -> tuple[Path, list[str]]:
-    """The names of a repository's files and, if all of `wanted` are among them, a folder that holds those."""
-    try:
-        names = _list_files(repository)
-    except DownloadError:
-        if cached := _first_if_cached(repository, wanted):
-            return cached.parent, list(wanted)
-        raise
-    return _fetch(repository, wanted).parent if set(wanted) <= set(names) else Path(), names
+def _list_files(repository: str) -> list[str]:
+    """Downloads obey HF_HUB_ETAG_TIMEOUT and retry, so this question, whose time-out is ours, comes first."""
+    from huggingface_hub import HfApi
 
-
-def _list_files(model: str) -> list[str]:
-    """Downloads obey HF_HUB_ETAG_TIMEOUT and retry, so this question, whose timeout is ours, comes first."""
-    import huggingface_hub as hub
-
-    with _explained(model):
-        listing = hub.HfApi().model_info(model.partition(":")[0], timeout=ANSWER_TIMEOUT_S)
+    with _explained(repository):
+        listing = HfApi().model_info(repository, timeout=ANSWER_TIMEOUT_S)
     return [file.rfilename for file in listing.siblings or []]
 
 
-def _fetch(model: str, names: Sequence[str]) -> Path:
-    """Where the first file is. The others come from the same commit, and cost no request if they are cached."""
-    import huggingface_hub as hub
+def _cached(repository: str, choose: Chooser) -> Path | None:
+    """The cache's folder for the repository, if it holds what is needed."""
+    from huggingface_hub import snapshot_download
 
-    repository = model.partition(":")[0]
-    with _explained(model):
-        first = Path(hub.hf_hub_download(repository, names[0]))
-        for name in names[1:]:
-            hub.hf_hub_download(repository, name, revision=first.parents[names[0].count("/")].name)
-    return first
-
-
-def _cached(model: str, weights: bool) -> Path | None:
-    if not (config := _first_if_cached(model, ["config.json"])):
-        return None
     try:
-        _check(config.parent, weights)
-    except CheckpointError:
+        folder = Path(snapshot_download(repository, local_files_only=True, allow_patterns=[]))
+        if INDEX in choose([str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]):
+            shard_paths(folder)
+    except (OSError, CheckpointError):
         return None
-    return config.parent
-
-
-def _first_if_cached(repository: str, names: Iterable[str]) -> Path | None:
-    """Where the first of these files is, if the hub's cache has them all."""
-    from huggingface_hub import try_to_load_from_cache
-
-    found = [try_to_load_from_cache(repository, name) for name in names]
-    return Path(str(found[0])) if all(isinstance(path, str) for path in found) else None
+    return folder
 
 
 @contextmanager
-def _explained(model: str) -> Iterator[None]:
+def _explained(repository: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # They share no base class: the client's, its HTTP library's and the file system's.
@@ -182,5 +163,6 @@ def _explained(model: str) -> Iterator[None]:
         if status in (401, 403, 404):
             cause = f"the hub answered {status}. Check the name, and set HF_TOKEN if the model is gated or private"
         else:
-            cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0].rstrip('.')}"
-        raise DownloadError(f"{model} is not a local folder and could not be downloaded: {cause}.") from error
+            first_line = str(error).strip().partition("\n")[0]
+            cause = f"{type(error).__name__}: {first_line.rstrip('.')}"
+        raise DownloadError(f"{repository} is not a local folder and could not be downloaded: {cause}.") from error

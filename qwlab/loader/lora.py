@@ -16,7 +16,7 @@ from qwlab.fields import Fields
 from qwlab.loader.checkpoint import Checkpoint, Entry
 from qwlab.loader.files import PICKLES, no_weights_error, read_json
 from qwlab.loader.formats.peft import MERGE, rank_of, refuse_settings, scale_of, targeted
-from qwlab.loader.hub import download_files, is_hub_id
+from qwlab.loader.hub import download, is_hub_id
 from qwlab.loader.inventory import FLOATS, PREFIXES
 from qwlab.loader.layout import Shape, model_layout
 from qwlab.spec import ModelSpec
@@ -85,23 +85,25 @@ def identity(pairs: Pairs) -> bytes:
 
 
 def _locate(path: str) -> Path:
+    def choose(names: list[str]) -> list[str]:
+        if CONFIG not in names:
+            raise CheckpointError(f"{path} has no {CONFIG}, so it is not a PEFT adapter's folder.")
+        if WEIGHTS not in names:
+            pickles = [name for name in names if name.startswith("adapter") and name.endswith(PICKLES)]
+            raise no_weights_error(path, pickles) if pickles else CheckpointError(f"{path} has no {WEIGHTS}.")
+        return [CONFIG, WEIGHTS]
+
     folder = Path(os.path.expanduser(path))
     if os.path.isfile(folder):
         if folder.suffix.lower() in PICKLES:
             raise no_weights_error(path, [folder.name.lower()])
         raise CheckpointError(f"{path} is a file. Name the folder that holds {CONFIG} and {WEIGHTS}.")
     if path and os.path.isdir(folder):
-        names = [file.name for file in folder.glob("*") if file.is_file()]
-    elif is_hub_id(path):
-        folder, names = download_files(path, (CONFIG, WEIGHTS))
-    else:
-        raise CheckpointError(f"There is no folder {path!r}, and it is not a hub id such as owner/adapter.")
-    if CONFIG not in names:
-        raise CheckpointError(f"{path} has no {CONFIG}, so it is not a PEFT adapter's folder.")
-    if WEIGHTS not in names:
-        pickles = [name for name in names if name.startswith("adapter") and name.endswith(PICKLES)]
-        raise no_weights_error(path, pickles) if pickles else CheckpointError(f"{path} has no {WEIGHTS}.")
-    return folder
+        choose([file.name for file in folder.glob("*") if file.is_file()])
+        return folder
+    if is_hub_id(path):
+        return download(path, choose)
+    raise CheckpointError(f"There is no folder {path!r}, and it is not a hub id such as owner/adapter.")
 
 
 def _match(

@@ -12,6 +12,7 @@ from huggingface_hub import constants
 
 from qwlab.errors import CheckpointError, DownloadError
 from qwlab.loader import hub
+from qwlab.loader.files import INDEX
 from qwlab.loader.hub import locate
 from qwlab.loader.lora import read_adapter
 
@@ -29,6 +30,7 @@ class Hub(BaseHTTPRequestHandler):
             body = {"id": "some/model", "siblings": [{"rfilename": file} for file in server.files]}
         else:
             commit = name.partition("/resolve/")[2].partition("/")[0].replace("main", next(server.commits))
+            body = server.contents.get(name.rpartition("/")[2], {})
         data = json.dumps(body).encode()
         self.send_response(server.status)
         self.send_header("Content-Length", str(len(data)))
@@ -53,7 +55,7 @@ def server(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files, server.status, server.answering = NEEDED | OTHERS, 200, threading.Event()
         server.answering.set()
-        server.commits = itertools.repeat(COMMIT)
+        server.commits, server.contents = itertools.repeat(COMMIT), {}
         endpoint = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
         monkeypatch.setattr(
@@ -96,6 +98,17 @@ def test_cached_configs_do_not_pass_for_weights(server):
     folder = locate("some/model", weights=False)
     server.status = 503
     assert locate("some/model", weights=False) == folder
+    with pytest.raises(DownloadError, match="some/model"):
+        locate("some/model")
+
+
+def test_a_download_that_was_cut_short_does_not_pass_for_a_model(server):
+    shards = {"a": "model-1.safetensors", "b": "model-2.safetensors"}
+    server.files, server.contents = {"config.json", INDEX, *shards.values()}, {INDEX: {"weight_map": shards}}
+    folder = locate("some/model")
+    server.status = 503
+    assert locate("some/model") == folder
+    (folder / shards["b"]).unlink()
     with pytest.raises(DownloadError, match="some/model"):
         locate("some/model")
 
@@ -170,7 +183,7 @@ def test_only_the_named_gguf_file_is_downloaded_and_then_needs_no_hub(server, wa
     assert locate(model, weights=False) == path
     server.status = 503
     assert locate(model) == path
-    with pytest.raises(DownloadError, match="m-Q2_K.gguf"):
+    with pytest.raises(DownloadError, match="some/model.*503"):
         locate("some/model:m-Q2_K.gguf")
 
 
@@ -188,3 +201,10 @@ def test_a_folder_is_used_as_it_is(tmp_path):
     assert locate(str(tmp_path)) == tmp_path
     with pytest.raises(CheckpointError, match="is a file"):
         locate(str(tmp_path / "model.safetensors"))
+
+
+def test_a_relative_path_is_made_absolute(tmp_path, monkeypatch):
+    for name in (*NEEDED, "m.gguf"):
+        (tmp_path / name).write_text("{}")
+    monkeypatch.chdir(tmp_path)
+    assert (locate("."), locate("m.gguf")) == (tmp_path, tmp_path / "m.gguf")

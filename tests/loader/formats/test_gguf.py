@@ -1,5 +1,8 @@
 """GGUF files that llama.cpp wrote, against the ids and logits that llama.cpp gave for them."""
 
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -50,6 +53,16 @@ def test_ids_and_probabilities_are_llama_cpps(name):
         assert all(engine.tokenizer.decode(engine.tokenizer.encode(text), True) == text for text in TEXTS[:4])
         ours = logprobs(engine, recorded["ids"].tolist())
     torch.testing.assert_close(ours, torch.tensor(recorded["logits"]).log_softmax(-1), rtol=0, atol=1e-4)
+
+
+def test_a_loaded_tokenizer_needs_no_file(tmp_path):
+    copy = Path(shutil.copy(MIXED, tmp_path))
+    ours, original = (read_metadata(path).tokenizer(path) for path in (copy, MIXED))
+    ours.load()
+    copy.unlink()
+    assert ours.encode(TEXTS[0]) == np.load(MIXED.with_suffix(".npz"))["text0"].tolist()
+    assert ours.chat_templates == original.chat_templates != {}
+    assert ours.eos_ids == original.eos_ids != ()
 
 
 @pytest.mark.gpu

@@ -151,8 +151,8 @@ def test_the_identity_follows_what_is_computed(folder, saved, read):
     assert identity(read(folder)) != identity(read(saved))
 
 
-def test_a_hub_id(saved, read, monkeypatch):
-    names, asked, cached = [CONFIG, WEIGHTS, "optimizer.pt"], [], {}
+def test_a_hub_id(saved, read, monkeypatch, tmp_path):
+    names, asked = [CONFIG, WEIGHTS, "optimizer.pt"], []
 
     def model_info(self, repository, timeout):
         if not names:
@@ -165,7 +165,7 @@ def test_a_hub_id(saved, read, monkeypatch):
 
     monkeypatch.setattr(huggingface_hub.HfApi, "model_info", model_info)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda repository, name: cached.get(name))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     assert identity(read("owner/adapter")) == identity(read(saved))
     names[1] = "adapter_model.bin"
     with pytest.raises(CheckpointError, match="pickled"):
@@ -174,5 +174,8 @@ def test_a_hub_id(saved, read, monkeypatch):
     names.clear()
     with pytest.raises(DownloadError, match="no route"):
         read("owner/adapter")
-    cached |= {name: str(saved / name) for name in asked}
+    cache, commit = tmp_path / "models--owner--adapter", "1" * 40
+    shutil.copytree(saved, cache / "snapshots" / commit)
+    (cache / "refs").mkdir()
+    (cache / "refs" / "main").write_text(commit)
     assert identity(read("owner/adapter")) == identity(read(saved))
