@@ -4,69 +4,38 @@ A Config is always valid, remembers where each value came from, and never change
 """
 
 import copy
-import difflib
 import os
-from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from qwlab.envfile import find_env_file, read_env_file
+from qwlab.checks import suggest
+from qwlab.envfile import read_env_file
 from qwlab.errors import ConfigError
-from qwlab.settings import DEFAULT_MODEL, SETTINGS
+from qwlab.settings import DEFAULT_MODEL, SETTINGS, Settings
 
 __all__ = ["DEFAULT_MODEL", "SETTINGS", "Config"]
 
 _BY_NAME = {setting.name: setting for setting in SETTINGS}
 
-_Sourced = tuple[Any, str]  # A value, and where it came from.
 
-
-class Config:
+class Config(Settings):
     """The engine's settings. Arguments take typed values or the strings of `.env`; None means "not given".
 
     `env_file` names the file to read, or is False for none. By default it is the nearest `.env` in the working folder
     or above it.
     """
 
-    model_path: str
-    cuda_visible_devices: tuple[int, ...] | None
-    device: str
-    dtype: str
-    kernels: str
-    tensor_parallel_size: int | None
-    collectives: str
-    max_gpu_memory_gb: float | None
-    safety_margin_gb: float
-    high_watermark: float
-    low_watermark: float
-    block_size: int
-    num_gpu_blocks: int | None
-    max_sequence_length: int | None
-    max_num_seqs: int | None
-    max_num_batched_tokens: int | None
-    prefix_cache: bool
-    max_snapshots: int | None
-    speculation: str
-    draft_vocab_size: int
-    quantize: str | None
-    max_adapters: int
     _sources: dict[str, str]
 
     def __init__(self, *, env_file: str | os.PathLike[str] | bool | None = None, **settings: Any) -> None:
-        _check_names(settings)
+        chosen = {name: _parse(name, settings.get(name)) for name in (*_BY_NAME, *settings)}
         path = _choose_file(env_file)
-        entries = read_env_file(path, [name.upper() for name in _BY_NAME]) if path else {}
-        chosen = {}
+        in_file = read_env_file(path, [name.upper() for name in _BY_NAME]) if path else {}
         for name in _BY_NAME:
-            key = name.upper()
-            if settings.get(name) is not None:
-                chosen[name] = _from_argument(name, settings[name])
-            elif key in os.environ:
-                chosen[name] = _from_environment(name, os.environ[key])
-            elif path and key in entries:
-                chosen[name] = _from_file(name, entries[key].value, path, entries[key].line)
-            else:
-                chosen[name] = _default(name)
+            if settings.get(name) is None and name.upper() in os.environ:
+                chosen[name] = _from_environment(name)
+            elif settings.get(name) is None and path and name.upper() in in_file:
+                chosen[name] = _from_file(name, path, *in_file[name.upper()])
         self._update(chosen)
 
     @property
@@ -76,29 +45,23 @@ class Config:
 
     def source(self, name: str) -> str:
         """Where a setting came from: "argument", "environment", "default", or the path of the file."""
-        _check_names([name.lower()])
-        return self._sources[name.lower()]
+        return self._sources[_known(name.lower())]
 
     def replace(self, **changes: Any) -> "Config":
         """A copy with these settings changed; None restores a default. Reads neither the environment nor the file."""
-        _check_names(changes)
         other = copy.copy(self)
-        other._update({name: _from_argument(name, value) for name, value in changes.items()})
+        other._update({name: _parse(name, value) for name, value in changes.items()})
         return other
 
     def __setattr__(self, name: str, value: Any) -> None:
-        _check_names([name])
-        self._update({name: _from_argument(name, value)})
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Config) and all(getattr(self, name) == getattr(other, name) for name in _BY_NAME)
+        self._update({name: _parse(name, value)})
 
     def __repr__(self) -> str:
         lines = [(f"    {name}={getattr(self, name)!r},", self._sources[name]) for name in _BY_NAME]
         body = "\n".join(line if source == "default" else f"{line:<38}  # {source}" for line, source in lines)
         return f"Config(\n{body}\n)"
 
-    def _update(self, changes: Mapping[str, _Sourced]) -> None:
+    def _update(self, changes: dict[str, tuple[Any, str]]) -> None:
         """Apply all of `changes` or none. `_sources` is replaced rather than edited, because copies share it."""
         values = vars(self) | {name: value for name, (value, _) in changes.items()}
         sources = vars(self).get("_sources", {}) | {name: source for name, (_, source) in changes.items()}
@@ -110,44 +73,39 @@ class Config:
         vars(self).update(values, _sources=sources)
 
 
-def _check_names(names: Iterable[str]) -> None:
-    for name in names:
-        if name not in _BY_NAME:
-            close = difflib.get_close_matches(name.lower(), _BY_NAME, n=1)
-            advice = f"did you mean {close[0]}?" if close else f"the settings are {', '.join(_BY_NAME)}."
-            raise ConfigError(f"{name} is not a setting; {advice}")
+def _known(name: str) -> str:
+    if name not in _BY_NAME:
+        raise ConfigError(f"{name} is not a setting; {suggest(name.lower(), _BY_NAME, 'settings')}")
+    return name
 
 
 def _choose_file(env_file: str | os.PathLike[str] | bool | None) -> Path | None:
-    if env_file is None or env_file is True:
-        return find_env_file()
-    if env_file is False:
-        return None
-    if not isinstance(env_file, str | os.PathLike):
+    if isinstance(env_file, str | os.PathLike):
+        return Path(os.path.abspath(os.path.expanduser(env_file)))
+    if not isinstance(env_file, bool | None):
         raise ConfigError(f"env_file is {env_file!r}; expected a path, or False to read no file.")
-    return Path(os.path.abspath(os.path.expanduser(env_file)))
+    try:
+        folders = [] if env_file is False else [Path.cwd(), *Path.cwd().parents]
+    except FileNotFoundError:
+        return None
+    paths = (folder / ".env" for folder in folders)  # a folder of that name is somebody's virtualenv
+    return next((path for path in paths if os.path.exists(path) and not path.is_dir()), None)
 
 
-def _default(name: str) -> _Sourced:
-    return _BY_NAME[name].default, "default"
-
-
-def _parse(name: str, value: Any, source: str, where: str) -> _Sourced:
+def _parse(name: str, value: Any, source: str = "argument", where: str = "") -> tuple[Any, str]:
+    """The value, and where it came from."""
+    setting = _BY_NAME[_known(name)]
     if value is None or (isinstance(value, str) and not value.strip()):
-        return _default(name)
+        return setting.default, "default"
     try:
-        return _BY_NAME[name].parser(value), source
+        return setting.parser(value), source
     except ValueError as expected:
-        raise ConfigError(f"{where} is {value!r}; expected {expected}.") from None
+        raise ConfigError(f"{where or f'{name} ({name.upper()})'} is {value!r}; expected {expected}.") from None
 
 
-def _from_argument(name: str, value: Any) -> _Sourced:
-    return _parse(name, value, "argument", f"{name} ({name.upper()})")
-
-
-def _from_environment(name: str, text: str) -> _Sourced:
+def _from_environment(name: str) -> tuple[Any, str]:
     try:
-        return _parse(name, text, "environment", f"{name.upper()} in the environment")
+        return _parse(name, os.environ[name.upper()], "environment", f"{name.upper()} in the environment")
     except ConfigError:
         # CUDA applies this variable itself, and knows forms that we do not: UUIDs, MIG names, -1.
         if name == "cuda_visible_devices":
@@ -155,8 +113,8 @@ def _from_environment(name: str, text: str) -> _Sourced:
         raise
 
 
-def _from_file(name: str, text: str, path: Path, line: int) -> _Sourced:
-    value, source = _parse(name, text, str(path), f"{name.upper()} in {path}, line {line}")
+def _from_file(name: str, path: Path, text: str, where: str) -> tuple[Any, str]:
+    value, source = _parse(name, text, str(path), where)
     # Notebooks run one folder below the file, so a relative path starts at the file rather than the working folder.
     if name == "model_path" and source != "default":
         beside = os.path.join(path.parent, value)

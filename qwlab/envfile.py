@@ -1,141 +1,76 @@
-"""Finds and reads `.env`. A line that was meant for us either takes effect or raises; other lines are left alone."""
+"""Reads `.env`. A line that was meant for us either takes effect or raises; other programs' lines are left alone."""
 
-import difflib
 import io
 import logging
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
-from typing import NamedTuple
 
+from qwlab.checks import nearest
 from qwlab.errors import ConfigError
-from qwlab.textfile import read_text
+from qwlab.textfile import expand_variables, read_text
 
 log = logging.getLogger("qwlab")
-
-_INVISIBLE = re.compile("[\ufeff\u200b\u200e\u200f\u2060]")
-_FIRST_WORD = re.compile(r"""\s*(?:(?:export|setx?|env)\s+|\$env:|-\s+)?["'“‘]?([\w-]+)""", re.IGNORECASE)
-_QUOTED = re.compile(r"""=\s*(["'])((?:\\.|(?!\1)[^\\])*)\1""")
-_VARIABLE = re.compile(r"\$\{(?P<braced>\w+)(?::-(?P<default>[^}]*))?\}|\$(?P<bare>[A-Za-z_]\w*)")
-_FOREIGN = ("MODULE_PATH", "MODULES_PATH")  # spelt nearly as ours, but well known elsewhere
+_LIMITS = ("MAX_GPU_MEMORY_GB", "SAFETY_MARGIN_GB", "NUM_GPU_BLOCKS")  # a slip in one of these would lift the limit
 
 
-class Entry(NamedTuple):
-    value: str
-    line: int
+def read_env_file(path: Path, keys: Collection[str]) -> dict[str, tuple[str, str]]:
+    """The value of each of `keys` that the file sets, and its place. Of two lines the later wins, as in a shell."""
+    from dotenv.parser import parse_stream
 
-
-def find_env_file() -> Path | None:
-    """The nearest `.env` in the working folder or above it. A folder of that name is somebody's virtualenv."""
-    try:
-        here = Path.cwd()
-    except FileNotFoundError:
-        return None
-    candidates = (folder / ".env" for folder in (here, *here.parents))
-    return next((path for path in candidates if os.path.exists(path) and not path.is_dir()), None)
-
-
-def read_env_file(path: Path, keys: Collection[str]) -> dict[str, Entry]:
-    """The entries for `keys`, which are upper case. Of two lines with one key the later wins, as in a shell."""
-    try:
-        from dotenv.parser import parse_stream
-    except ImportError:
-        raise ConfigError(f"Reading {path} needs python-dotenv. Install it, or pass env_file=False.") from None
-
-    entries: dict[str, Entry] = {}
-    others: dict[str, int] = {}
+    found: dict[str, tuple[str, str]] = {}
     variables: dict[str, str] = {}
-    # Stray bytes of another encoding are kept, since they do no harm in a comment.
-    text = _INVISIBLE.sub("", read_text(path, ConfigError, errors="surrogateescape"))
-    for binding in parse_stream(io.StringIO(text)):
-        # dotenv counts the blank lines before a statement as part of it.
-        statement = binding.original.string.lstrip()
+    for binding in parse_stream(io.StringIO(read_text(path, ConfigError, errors="replace"))):
+        statement = binding.original.string.lstrip()  # dotenv counts the blank lines before it as part of it
         line = binding.original.line + binding.original.string.removesuffix(statement).count("\n")
         key = (binding.key or "").upper()
-        if re.match(r"export\s", statement) and not _QUOTED.search(statement):  # a shell takes several on a line
-            for later in re.findall(r"\s(\w+)=", (binding.value or "").upper()):
-                if later in keys:
-                    raise ConfigError(f"{later} in {path}, line {line} cannot be read. Give it a line of its own.")
-        if binding.value is None:
-            _refuse_our_lines(path, statement, line, keys)
-        elif key in keys:
-            where = f"{key} in {path}, line {line}"
-            value = _literal_value(statement, binding.value, where)
-            if "\n" in value:
-                raise ConfigError(f"{where}: the quote is not closed on that line.")
-            if re.search("[\udc80-\udcff]", value):
-                raise ConfigError(f"{where}: the value is not UTF-8. Save the file with the UTF-8 encoding.")
-            if not re.search(r"=\s*'", statement):
-                value = _expand(value, {**variables, **os.environ}, where)
-            entries[key] = Entry(value, line)
-            variables[binding.key or ""] = value
-        else:
-            _refuse_our_lines(path, binding.key or "", line, keys)
-            others[key] = line
-            variables[binding.key or ""] = _expand(binding.value, {**variables, **os.environ}, None)
-
-    for key, line in others.items():
         where = f"{key} in {path}, line {line}"
-        if key not in _FOREIGN and (meant := _near_miss(key, keys)) and meant not in entries:
+        if binding.value is None or key not in keys:
+            unread = statement.upper() if binding.value is None else key
+            if lost := re.search(rf"(?m)^[^#=\n]*?(?<![\w.-])({'|'.join(keys)})(?![\w.-])", unread):
+                advice = f"Write it as {lost[1]}=value, and close every quote."
+                raise ConfigError(f"{lost[1]} in {path}, line {line} cannot be read. {advice}")
+        if binding.key is None or binding.value is None:
+            continue
+        try:
+            value = _value(statement.partition("=")[2].lstrip(" \t"), binding.value, variables | dict(os.environ))
+        except (KeyError, ValueError) as error:
+            cause = f"the variable {error} is not set" if isinstance(error, KeyError) else error
+            if key in keys:
+                raise ConfigError(f"{where}: {cause}.") from None
+            found[key] = "", where
+        else:
+            variables[binding.key], found[key] = value, (value, where)
+
+    for key in sorted(found.keys() - keys):
+        _mention_slip(key, found[key][1], keys, found)
+    return found
+
+
+def _value(typed: str, parsed: str, variables: dict[str, str]) -> str:
+    """What was meant, from the text after the = and dotenv's reading of it."""
+    if quoted := re.match(r"""(?s)(["'])((?:\\.|[^\\])*?)\1""", typed):
+        # The backslashes of a Windows path are not escapes: "C:\new" holds no line break.
+        value = quoted[2] if "\\" in re.sub(r"""\\[\\"']""", "", quoted[2]) else parsed
+    elif re.search(r""""|(?<!\w)'.*'""", parsed):  # after a letter it is an apostrophe
+        raise ValueError("a quote is inside the value. Put the quotes around all of it")
+    else:
+        value = "" if parsed.startswith("#") else parsed.replace("\\ ", " ")
+    if "\n" in value:
+        raise ValueError("the quote is not closed on that line")
+    if "\ufffd" in value:
+        raise ValueError("the value is not UTF-8. Save the file with the UTF-8 encoding")
+    return value if typed.startswith("'") else expand_variables(re.sub(r"\$([A-Za-z_]\w*)", r"${\1}", value), variables)
+
+
+def _mention_slip(key: str, where: str, keys: Collection[str], present: Collection[str]) -> None:
+    if key == "QWLAB_API_KEY" and not os.environ.get(key):  # or a server would be open while thought closed
+        log.warning("%s has no effect. Set it in the environment, or pass --api-key.", where)
+    key = re.sub(r"\W", "_", key).removeprefix("QWLAB_")
+    # Other programs' keys tend to differ from ours by a word at one end: NVIDIA_VISIBLE_DEVICES, DEVICE_ID.
+    alike = [ours for ours in keys if key[:2] in (ours[:2], ours.removeprefix("MAX_")[:2]) and f"{ours}_" not in key]
+    if (meant := nearest(key, alike, 0.73)) and meant not in present:
+        if meant in _LIMITS and key[0] == meant[0] and nearest(key, [meant], 0.84):
             raise ConfigError(f"{where} is not a setting; did you mean {meant}?")
-        if (meant := _same_words(key, keys)) and meant not in entries:  # no error: other programs use such names too
-            log.warning("%s is not a setting; did you mean %s?", where, meant)
-        if key == "QWLAB_API_KEY" and not os.environ.get(key):  # or a server would be open while thought closed
-            log.warning("%s has no effect. Set it in the environment, or pass --api-key.", where)
-    return entries
-
-
-def _refuse_our_lines(path: Path, statement: str, first_line: int, keys: Collection[str]) -> None:
-    """Raise if a statement that gave no value starts a line with one of our keys. An open quote spans several."""
-    for line, text in enumerate(statement.split("\n"), first_line):
-        if (word := _FIRST_WORD.match(text)) and (key := word[1].upper()) in keys:
-            advice = f"Write it as {key}=value, and close every quote"
-            if line > first_line:
-                advice = f"Close the quote on line {first_line}"
-            raise ConfigError(f"{key} in {path}, line {line} cannot be read. {advice}.")
-
-
-def _literal_value(statement: str, value: str, where: str) -> str:
-    """What was meant, where dotenv reads otherwise."""
-    if quoted := _QUOTED.match(statement, statement.index("=")):
-        # The backslashes of a Windows path are not escapes: "C:\\new" holds no line break.
-        return quoted[2] if "\\" in re.sub(r"""\\[\\"']""", "", quoted[2]) else value
-    if len(value) > 1 and value[0] in "“„‘" and value[-1] in "”“’":
-        return value[1:-1]
-    if re.search(r""""|(?<!\w)'.*'""", value):  # after a letter it is an apostrophe
-        raise ConfigError(f"{where}: a quote is inside the value. Put the quotes around all of it.")
-    return "" if value.startswith("#") else value.replace("\\ ", " ")  # a shell completes a space with a backslash
-
-
-def _expand(value: str, variables: Mapping[str, str], where: str | None) -> str:
-    """Fill in $NAME, ${NAME} and ${NAME:-default}. An unset name is an error in our values, which have a `where`."""
-
-    def fill(match: re.Match[str]) -> str:
-        name = match["braced"] or match["bare"]
-        if match["default"] is not None:
-            return variables.get(name) or match["default"]
-        if name not in variables and where:
-            raise ConfigError(f"{where}: ${name} is not set. For a literal $, put the value in single quotes.")
-        return variables.get(name, "")
-
-    return _VARIABLE.sub(fill, value)
-
-
-def _near_miss(key: str, keys: Collection[str]) -> str | None:
-    key = re.sub("[-.]", "_", key).removeprefix("QWLAB_")
-    shuffled = [ours for ours in keys if sorted(ours) == sorted(key)]
-    for ours in shuffled + difflib.get_close_matches(key, keys, cutoff=0.84):
-        # Other programs' keys tend to differ from ours by a whole word: NVIDIA_VISIBLE_DEVICES, MODEL_PATH_2.
-        if ours[0] == key[0] and not key.endswith(f"_{ours}") and not key.startswith(f"{ours}_"):
-            return ours
-    return None
-
-
-def _same_words(key: str, keys: Collection[str]) -> str | None:
-    """A long name of ours with its words shortened or spelt out: MAX_SEQ_LEN, GPU_MEMORY_GB."""
-
-    def stems(name: str) -> list[str]:
-        return [word[:3] for word in name.removeprefix("QWLAB_").removeprefix("MAX_").split("_")]
-
-    return next((ours for ours in keys if key.count("_") > 1 and stems(ours) == stems(key)), None)
+        log.warning("%s is not a setting; did you mean %s?", where, meant)

@@ -3,11 +3,10 @@
 A parser takes a typed value or the text that a person would write, and raises ValueError with what it expected.
 """
 
-import operator
 import os
 import re
-import unicodedata
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 DEFAULT_MODEL = "Qwen/Qwen3.5-0.8B"
@@ -26,7 +25,7 @@ class Setting(NamedTuple):
 
 
 def _word(value: object) -> str:
-    return unicodedata.normalize("NFKC", str(value)).strip().lower()
+    return str(value).strip().lower()
 
 
 def _path(value: object) -> str:
@@ -96,21 +95,14 @@ def _fraction(value: object) -> float:
 
 
 def _page_size(value: object) -> int:
-    try:
-        size: int = _count(1)(value)
-    except ValueError:
-        size = 0
-    if size not in [2**power for power in range(9)]:
+    if _word(value).removesuffix(".0") not in [str(2**power) for power in range(9)]:
         raise ValueError("a power of two from 1 to 256")
-    return size
+    return int(float(_word(value)))
 
 
 def _devices(value: object) -> tuple[int, ...]:
     if isinstance(value, Iterable) and not isinstance(value, str):
-        try:
-            value = ",".join(str(operator.index(item) if not isinstance(item, str) else item) for item in value)
-        except TypeError:
-            value = ""
+        value = ",".join(map("{}".format, value))  # str would spell out a tensor
     words = re.split(r"\s*[,;]\s*|\s+", _word(value).strip("[](), "))
     if not all(word.isdecimal() for word in words) or len(set(map(int, words))) < len(words):
         raise ValueError("different GPU numbers, such as 2,3 (for no GPU, set DEVICE=cpu)")
@@ -121,48 +113,43 @@ def _or_auto(parser: Parser) -> Parser:
     return lambda value: None if _word(value) in ("auto", "none", "null", "all") else parser(value)
 
 
-_DTYPES: dict[str, str | None] = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}
+def _setting(parser: Parser, help: str, default: Any = None) -> Any:
+    return field(default=default, metadata={"parser": parser, "help": help})
 
-SETTINGS = (
-    Setting("model_path", _path, "a folder, a hub id, a .gguf file, or owner/model:file.gguf", DEFAULT_MODEL),
-    Setting("cuda_visible_devices", _or_auto(_devices), "the GPUs that may be used, such as 2,3"),
-    Setting(
-        "device",
-        _choice("auto", "cuda", "cpu", "mps", aliases={"gpu": "cuda"}, hint=" (CUDA_VISIBLE_DEVICES picks the GPU)"),
-        "auto, cuda, cpu or mps",
-        "auto",
-    ),
-    Setting(
-        "dtype",
-        _choice("auto", "bfloat16", "float16", "float32", aliases=_DTYPES),
-        "auto, bfloat16, float16 or float32",
-        "auto",
-    ),
-    Setting("kernels", _choice("auto", "triton", "torch"), "auto, triton or torch (the plain reference path)", "auto"),
-    Setting("tensor_parallel_size", _or_auto(_count(1)), "how many GPUs share the model"),
-    Setting("collectives", _choice("auto", "nccl", "gloo"), "auto, nccl or gloo (slow; ranks may share a GPU)", "auto"),
-    Setting("max_gpu_memory_gb", _or_auto(_gigabytes(zero=False)), "GiB of each GPU that the engine may count on"),
-    Setting("safety_margin_gb", _gigabytes(zero=True), "GiB of that to leave unused", 2.0),
-    Setting("high_watermark", _fraction, "pool occupancy at which admission stops", 0.95),
-    Setting("low_watermark", _fraction, "pool occupancy at which admission resumes", 0.85),
-    Setting("block_size", _page_size, "tokens in a page of the KV cache", 16),
-    Setting("num_gpu_blocks", _or_auto(_count(1)), "a ceiling on the number of pages, on a CPU too"),
-    Setting("max_sequence_length", _or_auto(_count(1)), "the most tokens in a prompt and its reply together"),
-    Setting("max_num_seqs", _or_auto(_count(1)), "the most sequences that run at once"),
-    Setting("max_num_batched_tokens", _or_auto(_count(1)), "the most tokens in one step"),
-    Setting("prefix_cache", _switch, "reuse the cache of prompts that start alike: on or off", True),
-    Setting("max_snapshots", _or_auto(_count(0)), "recurrent states kept for the prefix cache, in hybrid models"),
-    Setting(
-        "speculation",
-        _choice("auto", "off", "mtp", "ngram", aliases=dict.fromkeys((*_OFF, "none"), "off")),
-        "speculative decoding: auto, off, mtp or ngram",
-        "auto",
-    ),
-    Setting("draft_vocab_size", _count(1), "the MTP head drafts only ids below this", 32_768),
-    Setting(
-        "quantize",
-        _choice("none", "int4", "int8", aliases=dict.fromkeys((*_OFF, "none"))),
-        "quantise 16-bit weights at load: none, int4 or int8",
-    ),
-    Setting("max_adapters", _count(0), "slots for LoRA adapters", 4),
-)
+
+_AUTO_COUNT = _or_auto(_count(1))
+_DEVICE = _choice("auto", "cuda", "cpu", "mps", aliases={"gpu": "cuda"}, hint=" (CUDA_VISIBLE_DEVICES picks the GPU)")
+_DTYPES: dict[str, str | None] = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}
+_DTYPE = _choice("auto", "bfloat16", "float16", "float32", aliases=_DTYPES)
+_COLLECTIVES = _choice("auto", "nccl", "gloo")
+_SPECULATION = _choice("auto", "off", "mtp", "ngram", aliases=dict.fromkeys((*_OFF, "none"), "off"))
+_QUANTIZE = _choice("none", "int4", "int8", aliases=dict.fromkeys((*_OFF, "none")))
+
+
+@dataclass(init=False, repr=False)
+class Settings:
+    model_path: str = _setting(_path, "a folder, a hub id, a .gguf file, or owner/model:file.gguf", DEFAULT_MODEL)
+    cuda_visible_devices: tuple[int, ...] | None = _setting(_or_auto(_devices), "the GPUs to use, such as 2,3")
+    device: str = _setting(_DEVICE, "auto, cuda, cpu or mps", "auto")
+    dtype: str = _setting(_DTYPE, "auto, bfloat16, float16 or float32", "auto")
+    kernels: str = _setting(_choice("auto", "triton", "torch"), "auto, triton or torch (the reference path)", "auto")
+    tensor_parallel_size: int | None = _setting(_AUTO_COUNT, "how many GPUs share the model")
+    collectives: str = _setting(_COLLECTIVES, "auto, nccl or gloo (slow; ranks may share a GPU)", "auto")
+    max_gpu_memory_gb: float | None = _setting(_or_auto(_gigabytes(zero=False)), "GiB of each GPU to count on")
+    safety_margin_gb: float = _setting(_gigabytes(zero=True), "GiB of that to leave unused", 2.0)
+    high_watermark: float = _setting(_fraction, "pool occupancy at which admission stops", 0.95)
+    low_watermark: float = _setting(_fraction, "pool occupancy at which admission resumes", 0.85)
+    block_size: int = _setting(_page_size, "tokens in a page of the KV cache", 16)
+    num_gpu_blocks: int | None = _setting(_AUTO_COUNT, "a ceiling on the number of pages, on a CPU too")
+    max_sequence_length: int | None = _setting(_AUTO_COUNT, "the most tokens in a prompt and its reply together")
+    max_num_seqs: int | None = _setting(_AUTO_COUNT, "the most sequences that run at once")
+    max_num_batched_tokens: int | None = _setting(_AUTO_COUNT, "the most tokens in one step")
+    prefix_cache: bool = _setting(_switch, "reuse the cache of prompts that start alike: on or off", True)
+    max_snapshots: int | None = _setting(_or_auto(_count(0)), "recurrent states kept for a hybrid's prefix cache")
+    speculation: str = _setting(_SPECULATION, "speculative decoding: auto, off, mtp or ngram", "auto")
+    draft_vocab_size: int = _setting(_count(1), "the MTP head drafts only ids below this", 32_768)
+    quantize: str | None = _setting(_QUANTIZE, "quantise 16-bit weights at load: none, int4 or int8")
+    max_adapters: int = _setting(_count(0), "slots for LoRA adapters", 4)
+
+
+SETTINGS = tuple(Setting(each.name, default=each.default, **each.metadata) for each in fields(Settings))

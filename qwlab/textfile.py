@@ -1,82 +1,64 @@
 """Text and JSON as editors save them. Each function raises the `error` that it is given, naming the file."""
 
 import json
+import logging
 import os
 import re
-from collections.abc import Container
+from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from qwlab.errors import QwlabError
-from qwlab.fields import warn_once
 
-COMMENT_KEYS = ("comment", "_comment", "$comment", "//")
+MAX_BYTES = 2**28
 # Strings come first, so that a URL's // is left alone.
-_COMMENT = re.compile(r'("(?:[^"\\\n]|\\.)*")|(?://|#)[^\n]*|/\*.*?\*/|[\xa0\u200b\ufeff]', re.DOTALL)
+_COMMENT = re.compile(r'("(?:[^"\\\n]|\\.)*")|(?://|#)[^\n]*|/\*.*?\*/', re.DOTALL)
 _LAST_COMMA = re.compile(r'("(?:[^"\\\n]|\\.)*")|,(?=\s*[]}])')
+_VARIABLE = re.compile(r"\$\{(?:env:)?([^}]*?)(?::-([^}]*))?\}")
 
 
-def read_text(path: Path | str, error: type[QwlabError], *, max_bytes: int = 2**28, errors: str = "strict") -> str:
+def read_text(path: Path | str, error: type[QwlabError], *, errors: str = "strict", fd: int | None = None) -> str:
+    """From UTF-8 or UTF-16, with every line ending in a line feed. With `fd`, `path` is only that file's name."""
     try:
-        with open(os.path.expanduser(path), "rb") as file:
-            data = file.read(max_bytes + 1)
+        with open(os.path.expanduser(path) if fd is None else os.dup(fd), "rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise error(f"{path} is over {MAX_BYTES >> 20} MiB, which is the most that is read. Is it the right file?")
+        text = data.decode(json.detect_encoding(data), errors)
     except OSError as cause:
         raise error(f"Cannot read {path}: {cause.strerror}.") from None
-    return decode(data, path, error, max_bytes=max_bytes, errors=errors)
-
-
-def decode(data: bytes, where: Path | str, error: type[QwlabError], *, max_bytes: int, errors: str = "strict") -> str:
-    """From UTF-8 or UTF-16, with or without a byte-order mark. Every line then ends in a line feed."""
-    if len(data) > max_bytes:
-        raise error(f"{where} is over {max_bytes >> 20:,} MiB, which is the most that is read. Is it the right file?")
-    encoding = json.detect_encoding(data)
-    try:
-        text = data.decode(encoding, errors)
     except UnicodeDecodeError as cause:
-        line = data[: cause.start].decode(encoding, "ignore").count("\n") + 1
-        raise error(f"{where}, line {line} is not valid {cause.encoding}. Save it as UTF-8 text.") from None
+        raise error(f"{path} is not valid {cause.encoding} at byte {cause.start:,}. Save it as UTF-8 text.") from None
     if "\0" in text:
-        raise error(f"{where} is not text, or mixes UTF-8 with UTF-16. Save it as UTF-8 text.")
-    return re.sub(r"\r+\n|\r", "\n", text.removesuffix("\x1a"))  # Windows' `copy` ends a file with Ctrl-Z
+        raise error(f"{path} is not text, or mixes UTF-8 with UTF-16. Save it as UTF-8 text.")
+    return re.sub(r"\r\n?", "\n", text)
 
 
-def parse_json(
-    text: str, where: Path | str, error: type[QwlabError], *, repeatable: Container[str] | None = None
-) -> Any:
-    """Comments and trailing commas are allowed. A key may come twice if the values agree, or one is null.
-
-    Otherwise the later counts, as in transformers, with a warning. With `repeatable`, any other key is an error.
-    """
+def parse_json(text: str, where: Path | str, error: type[QwlabError]) -> Any:
+    """Comments and trailing commas are allowed. Of a key that comes twice, the later value that is not null counts."""
 
     def merge(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        content: dict[str, Any] = {}
+        content = dict(pairs) | {key: value for key, value in pairs if value is not None}
         for key, value in pairs:
-            if content.get(key) is None:
-                content[key] = value
-            elif value not in (None, content[key]) and key not in COMMENT_KEYS:
-                problem = f"{where} has the key {key!r} twice in one object."
-                if repeatable is None:
-                    warn_once(f"{problem} The later one is used.")
-                elif key not in repeatable:
-                    raise error(f"{problem} Remove or rename one.")
-                content[key] = value
+            if value not in (None, content[key]):
+                warn_once(f"{where} has the key {key!r} twice in one object. The later one is used.")
         return content
 
     def blank(match: re.Match[str]) -> str:
         return match[1] or re.sub(r"[^\n]", " ", match[0])
 
     try:
-        try:
-            return json.loads(text, object_pairs_hook=merge)
-        except json.JSONDecodeError:  # only now, since the patterns are slow on an index of 100,000 tensors
-            return json.loads(_LAST_COMMA.sub(blank, _COMMENT.sub(blank, text)), object_pairs_hook=merge)
-    except json.JSONDecodeError as cause:
-        hint = " Write each backslash twice." if "escape" in cause.msg else ""
-        hint += ' Use straight double quotes (").' * cause.doc.startswith(tuple("'“”„‘"), cause.pos)
-        hint += " JSON writes true, false and null." * cause.doc.startswith(("True", "False", "None"), cause.pos)
-        hint += " Remove the lines of backticks." * cause.doc.startswith("```", cause.pos)
-        hint += " The file is empty." * (not cause.doc.strip())
-        place = f"{where}, line {cause.lineno}, column {cause.colno}"
-        raise error(f"{place} is not valid JSON: {cause.msg.removesuffix(' at')}.{hint}") from None
+        return json.loads(_LAST_COMMA.sub(blank, _COMMENT.sub(blank, text)), object_pairs_hook=merge)
     except (ValueError, RecursionError) as cause:
         raise error(f"{where} is not valid JSON: {cause}.") from None
+
+
+def expand_variables(text: str, variables: Mapping[str, str]) -> str:
+    """Fills in ${NAME} and ${NAME:-default}. A name that is not set raises KeyError."""
+    return _VARIABLE.sub(lambda use: variables[use[1]] if use[2] is None else variables.get(use[1]) or use[2], text)
+
+
+@cache
+def warn_once(message: str) -> None:
+    logging.getLogger("qwlab").warning("%s", message)

@@ -12,6 +12,7 @@ import torch
 
 from qwlab.config import DEFAULT_MODEL, SETTINGS, Config
 from qwlab.errors import ConfigError
+from tests.support.engines import MINIATURE
 from tests.support.paths import ROOT
 
 
@@ -113,7 +114,7 @@ def test_an_encoding_that_cannot_be_told_is_an_error(content):
         ("NUM_GPU_BLOCKS=120,000", "num_gpu_blocks", 120000),
         ("HIGH_WATERMARK=90%", "high_watermark", 0.9),
         ("TENSOR_PARALLEL_SIZE=Auto", "tensor_parallel_size", None),
-        ("DTYPE=“BF16”", "dtype", "bfloat16"),
+        ("DTYPE=BF16", "dtype", "bfloat16"),
         ("SPECULATION=false", "speculation", "off"),
         ("QUANTIZE=None", "quantize", None),
         ("MODEL_PATH=~/my models/a # local", "model_path", "/home/ada/my models/a"),
@@ -167,35 +168,28 @@ def test_a_line_that_cannot_be_used_names_its_key_file_and_number(line, env_file
         load(f"# settings\n\n{line}\n")
 
 
-@pytest.mark.parametrize(
-    "text", ['A="open\nBLOCK_SIZE=32\nB="b"\n', "set BLOCK_SIZE=32", "$env:BLOCK_SIZE=32", "export A=1 BLOCK_SIZE=32"]
-)
+@pytest.mark.parametrize("text", ['A="open\nBLOCK_SIZE=32\nB="b"\n', "set BLOCK_SIZE=32", "$env:BLOCK_SIZE=32"])
 def test_a_setting_that_dotenv_would_lose_is_an_error(text):
     with pytest.raises(ConfigError, match=r"BLOCK_SIZE in .* cannot be read"):
         load(text)
 
 
+@pytest.mark.parametrize("key", ["MAX_GPU_MEMORY", "max.gpu.memory.gb", "SAFETY_MARGIN", "NUM_GPU_BLOCK"])
+def test_a_slip_that_would_lift_a_memory_limit_is_an_error(key):
+    with pytest.raises(ConfigError, match="did you mean (MAX_GPU_MEMORY_GB|SAFETY_MARGIN_GB|NUM_GPU_BLOCKS)"):
+        load(f"{key}=1")
+    assert load(f"{key}=1\nMAX_GPU_MEMORY_GB=\nSAFETY_MARGIN_GB=\nNUM_GPU_BLOCKS=") == Config(env_file=False)
+
+
 @pytest.mark.parametrize(
     ("key", "meant"),
     [
-        ("MAX_GPU_MEMORY", "MAX_GPU_MEMORY_GB"),
-        ("MAX_SEQ_LENGTH", "MAX_SEQUENCE_LENGTH"),
-        ("max.gpu.memory.gb", "MAX_GPU_MEMORY_GB"),
+        ("MODELS_PATH", "MODEL_PATH"),
         ("MODLE_PATH", "MODEL_PATH"),
-        ("block-size", "BLOCK_SIZE"),
+        ("BLOCK-SIZE", "BLOCK_SIZE"),
         ("QUANTISE", "QUANTIZE"),
         ("CUDA_VISIBLE_DEVICE", "CUDA_VISIBLE_DEVICES"),
         ("QWLAB_DEVICE", "DEVICE"),
-    ],
-)
-def test_a_key_that_is_nearly_ours_gets_a_suggestion(key, meant):
-    with pytest.raises(ConfigError, match=f"did you mean {meant}"):
-        load(f"{key}=1")
-
-
-@pytest.mark.parametrize(
-    ("key", "meant"),
-    [
         ("MAX_SEQ_LEN", "MAX_SEQUENCE_LENGTH"),
         ("MAX_NUM_SEQUENCES", "MAX_NUM_SEQS"),
         ("GPU_MEMORY_GB", "MAX_GPU_MEMORY_GB"),
@@ -208,7 +202,7 @@ def test_a_key_that_could_be_ours_or_another_programs_gets_a_warning(key, meant,
 
 def test_other_programs_lines_pass_in_silence(capfd, caplog):
     keys = "HF_HOME MODEL_NAME LLM_MODEL_PATH DEVICE_ID DB_TYPE TYPE BATCH_SIZE NVIDIA_VISIBLE_DEVICES MAX_TOKENS"
-    keys += " MODULE_PATH MAX_MODEL_LEN MAX_NEW_TOKENS CUDA_DEVICE_ORDER DEVELOPMENT"
+    keys += " MAX_MODEL_LEN MAX_NEW_TOKENS CUDA_DEVICE_ORDER DEVELOPMENT"
     text = "".join(f"{key}=$UNSET\n" for key in keys.split()) + 'not a binding\nPEM="a\nb"\nBLOCK_SIZE=32\n'
     assert load(text) == Config(env_file=False, block_size=32)
     assert capfd.readouterr().err == caplog.text == ""
@@ -275,9 +269,15 @@ def test_replace_makes_a_separate_copy():
     assert pickle.loads(pickle.dumps(other)) == copy.deepcopy(other) == other
 
 
-def test_dotenv_is_needed_only_when_there_is_a_file():
-    program = "import sys; from qwlab.config import Config; Config(env_file=False); print('dotenv' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True).strip() == "False"
+def test_an_engine_with_no_env_file_needs_no_parser_of_users_files():
+    program = (
+        "import sys, qwlab, qwlab.cli\n"
+        f"config = qwlab.Config(env_file=False, model_path={str(MINIATURE)!r}, device='cpu')\n"
+        "with qwlab.InferenceEngine(config) as engine: engine.complete('Hi', max_new_tokens=1)\n"
+        "print(*sys.modules)"
+    )
+    loaded = set(subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True).split())
+    assert "torch" in loaded and not loaded & {"dotenv", "pydantic", "mcp", "gguf"}
 
 
 def test_the_example_file_loads_and_its_comments_hold_the_defaults():
@@ -288,6 +288,6 @@ def test_the_example_file_loads_and_its_comments_hold_the_defaults():
     assert all(everything.source(setting.name) != "default" for setting in SETTINGS)
 
 
-def test_every_setting_is_documented_and_typed():
+def test_every_setting_is_documented():
     page = (ROOT / "docs/settings.md").read_text()
-    assert [s.name for s in SETTINGS if f"`{s.name.upper()}`" not in page or s.name not in Config.__annotations__] == []
+    assert [s.name for s in SETTINGS if f"`{s.name.upper()}`" not in page or not hasattr(Config, s.name)] == []

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from qwlab import __version__
 from qwlab.cli import bench, chat, check, complete, plan, serve
-from qwlab.cli.flags import add_settings, read_config
+from qwlab.cli.flags import add_settings, read_config, refuse_unknown
 from qwlab.cli.terminal import note
 from qwlab.errors import QwlabError
 
@@ -36,6 +36,7 @@ def make_parser() -> argparse.ArgumentParser:
         module.add_arguments(command)
         command.usage = command.usage or "%(prog)s [options]"
         add_settings(command)
+        command.set_defaults(parser=command)
     return parser
 
 
@@ -43,7 +44,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # a reply may hold characters that the locale lacks
-    args = make_parser().parse_args(argv)
+    args, unknown = make_parser().parse_known_args(argv)
+    if unknown:
+        refuse_unknown(args.parser, unknown)
     log, notes = logging.getLogger("qwlab"), _Notes()
     log.addHandler(notes)
     try:

@@ -122,10 +122,10 @@ def show(pieces: Iterable[Piece]) -> None:
     try:
         for piece in pieces:
             if piece.reasoning:
-                write(sys.stderr, "Thinking: " * (not thinking) + piece.reasoning, dim=True)
+                write(sys.stderr, piece.reasoning if thinking else f"Thinking: {piece.reasoning}", dim=True)
                 thinking = True
             if piece.text:
-                write(sys.stderr, "\n\n" * thinking)
+                write(sys.stderr, "\n\n" if thinking else "")
                 write(sys.stdout, piece.text)
                 thinking, answered = False, True
     except KeyboardInterrupt:

@@ -1,8 +1,10 @@
 """The flags that commands share: one for each setting, and one for each sampling option."""
 
+import re
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
+from qwlab.checks import nearest
 from qwlab.config import SETTINGS, Config
 from qwlab.errors import ConfigError
 
@@ -17,15 +19,29 @@ _OPTIONS = {
     "presence_penalty": (float, "0 is none"),
     "frequency_penalty": (float, "0 is none"),
 }
+# What other engines call ours.
+_FOREIGN = {
+    "--max-new-tokens": ("--max-tokens", "--n-predict"),
+    "--max-sequence-length": ("--max-model-len", "--context-length", "--ctx-size"),
+    "--lines": ("--prompts", "--prompts-file", "--input-file"),
+    "--tensor-parallel-size": ("--tp", "--tp-size", "-tp"),
+    "--max-gpu-memory-gb": ("--gpu-memory-utilization", "--mem-fraction-static"),
+    "--quantize": ("--quantization",),
+}
+
+
+def refuse_unknown(parser: ArgumentParser, words: list[str]) -> None:
+    own = set(re.findall(r"--[\w-]+", parser.format_help()))
+    names = {flag: flag for flag in own} | {theirs: ours for ours in own for theirs in _FOREIGN.get(ours, ())}
+    close = nearest(words[0].partition("=")[0], names, 0.75)
+    parser.error(f"unrecognized arguments: {' '.join(words)}" + (f". Did you mean {names[close]}?" if close else ""))
 
 
 def add_settings(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("settings", "A flag beats the environment, which beats .env.")
     for setting in SETTINGS:
-        names = ["--model"] * (setting.name == "model_path") + [_flag(setting.name)]
-        default = (
-            "" if setting.default is None else f" (default: {'on' if setting.default is True else setting.default})"
-        )
+        names = ["--model", "--model-path"] if setting.name == "model_path" else [_flag(setting.name)]
+        default = "" if setting.default is None else f" (default: {setting.default})"
         group.add_argument(*names, dest=setting.name, metavar="X", help=setting.help + default)
     files = group.add_mutually_exclusive_group()
     files.add_argument("--env-file", metavar="FILE", help="read this file instead of the nearest .env")

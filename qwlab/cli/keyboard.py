@@ -8,12 +8,8 @@ from qwlab.cli.terminal import note
 
 
 def line_reader() -> Callable[[str], str]:
-    try:
-        from prompt_toolkit import PromptSession
-        from prompt_toolkit.history import FileHistory
-    except ImportError:
-        note("prompt_toolkit is not installed, so there is no prompt history.")
-        return input
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.history import FileHistory
 
     path = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "qwlab" / "history"
     try:

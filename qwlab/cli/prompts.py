@@ -1,42 +1,47 @@
-"""Prompts from files and standard input, however they were saved."""
+"""Prompts from files and standard input."""
 
+import json
+import re
 import sys
+from typing import Any
 
 from qwlab.errors import RequestError
-from qwlab.textfile import decode, read_text
+from qwlab.textfile import read_text
 
 STDIN = "-"
-MAX_BYTES = 256 * 2**20
 
 
 def read_prompt(name: str) -> str:
     """A whole file, less the blank lines at its ends: a last line feed would change what the model continues."""
-    lines = _read_lines(name)
-    filled = [index for index, line in enumerate(lines) if line.strip()]
-    return "\n".join(lines[filled[0] : filled[-1] + 1])
+    text = _read(name)
+    return re.sub(r"\A\s*\n", "", text.rstrip()) + text[len(text.rstrip()) :].partition("\n")[0]
 
 
 def read_prompt_lines(name: str) -> list[str]:
-    """Each line that is not blank, less the spaces at its end."""
-    return [line.rstrip() for line in _read_lines(name) if line.strip()]
+    return [line.rstrip() for line in _read(name).split("\n") if line.strip()]
 
 
-def _read_lines(name: str) -> list[str]:
-    where = "Standard input" if name == STDIN else name
-    if name == STDIN:
-        try:
-            data = sys.stdin.buffer.read(MAX_BYTES + 1) if sys.stdin else b""
-        except OSError as error:  # as under nohup
-            raise RequestError(f"Cannot read standard input: {error.strerror}.") from None
-        text = decode(data, where, RequestError, max_bytes=MAX_BYTES)
-    else:
-        text = read_text(name, RequestError, max_bytes=MAX_BYTES)
-    # Files that were joined carry a byte-order mark at each seam.
-    lines = [line.lstrip("\ufeff") for line in text.split("\n")]
-    if not any(line.strip() for line in lines):
-        raise RequestError(f"{where} is empty, so there is no prompt.")
-    return lines
+def read_jsonl(name: str) -> list[dict[str, Any]]:
+    """Each line as an item of a batch: a "prompt" or "messages", and its own options."""
+    items = []
+    for number, line in enumerate(_read(name).split("\n"), 1):
+        if line.strip():
+            try:
+                item = json.loads(line)
+            except (ValueError, RecursionError) as error:
+                raise RequestError(f"{name}, line {number} is not valid JSON: {error}.") from None
+            items.append({"prompt": item} if isinstance(item, str) else item)
+            if not isinstance(items[-1], dict) or ("prompt" in items[-1]) == ("messages" in items[-1]):
+                raise RequestError(f'{name}, line {number} must be an object with either "prompt" or "messages".')
+    return items
 
 
 def stdin_is_terminal() -> bool:
     return bool(sys.stdin and sys.stdin.isatty())
+
+
+def _read(name: str) -> str:
+    name, fd = ("standard input", sys.stdin.fileno() if sys.stdin else -1) if name == STDIN else (name, None)
+    if not (text := read_text(name, RequestError, fd=fd)).strip():
+        raise RequestError(f"There is no prompt: {name} is empty.")
+    return text

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from qwlab.errors import CheckpointError
-from qwlab.fields import Fields
+from qwlab.loader.fields import Fields
 from qwlab.loader.rope import read_rope
 from qwlab.spec import CONV_WIDTH, AttentionSpec, BlockSpec, DeltaSpec, ExpertSpec, ModelSpec
 
@@ -13,10 +13,6 @@ from qwlab.spec import CONV_WIDTH, AttentionSpec, BlockSpec, DeltaSpec, ExpertSp
 def read_spec(config: dict[str, Any]) -> ModelSpec:
     top = Fields(config)
     family, text = _family(top), text_fields(top)
-    quant = top.section("quantization_config")
-    if quant.values:
-        known = quant.get("quant_method", str).lower() in ("gptq", "fp8")
-        quant.require(known, "quant_method", "qwlab reads only gptq and fp8")
     dtypes = [part.get(key, str) for part in (text, top) for key in ("dtype", "torch_dtype") if part.has(key)]
     spec = _FAMILIES[family](text)
     _refuse_sliding_window(text, spec)
@@ -104,7 +100,7 @@ def _decoder(
     config: Fields, *, head_dim: int = 0, fraction: float = 1.0, adjacent: bool = False, qk_norm: bool = False
 ) -> ModelSpec:
     """What all families share. `head_dim` and `fraction` are the family's defaults."""
-    config.require(config.get("hidden_act", str, "silu") in ("silu", "swish"), "hidden_act", "qwlab runs only silu")
+    config.choice("hidden_act", ("silu", "swish"))
     hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
     kv_heads = config.size("num_key_value_heads", heads)
     config.require(heads % kv_heads == 0, "num_key_value_heads", f"it must divide the {heads} query heads")

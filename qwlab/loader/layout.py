@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from qwlab.loader.checkpoint import Shape
 from qwlab.spec import CONV_WIDTH, BlockSpec, ModelSpec
 
-Shape = tuple[int, ...]
 EXPERT_MATRICES = ("gate_proj", "up_proj", "down_proj")
 ROUTER_MULTIPLE = 16  # the projection that holds the router is padded to a multiple of this many outputs
 

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import os
 import re
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,13 +13,13 @@ import torch
 from torch import Tensor
 
 from qwlab.errors import CheckpointError
-from qwlab.fields import Fields
-from qwlab.loader.checkpoint import Checkpoint, Entry
-from qwlab.loader.files import PICKLES, no_weights_error, read_json
+from qwlab.loader.checkpoint import Shape
+from qwlab.loader.fields import Fields
+from qwlab.loader.files import PICKLES, no_weights_error, read_json, refuse_lfs_pointer
 from qwlab.loader.formats.peft import MERGE, rank_of, refuse_settings, scale_of, targeted
-from qwlab.loader.hub import download, is_hub_id
-from qwlab.loader.inventory import FLOATS, PREFIXES
-from qwlab.loader.layout import Shape, model_layout
+from qwlab.loader.hub import find_folder
+from qwlab.loader.inventory import PREFIXES
+from qwlab.loader.layout import model_layout
 from qwlab.spec import ModelSpec
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -50,21 +51,16 @@ def adaptable(spec: ModelSpec) -> dict[str, Shape]:
 
 
 def read_adapter(path: str | os.PathLike[str], spec: ModelSpec, dtype: torch.dtype) -> Pairs:
-    folder = _locate(os.fspath(path))
+    folder = find_folder(os.fspath(path), partial(_choose, os.fspath(path)))
     config = Fields(read_json(folder / CONFIG), str(folder / CONFIG))
     refuse_settings(config)
-    with Checkpoint([folder / WEIGHTS]) as checkpoint:
-        try:
-            scales = _match(folder, config, checkpoint.entries, adaptable(spec))
-        except re.error as error:
-            raise CheckpointError(f"{config.where}: {error.pattern!r} is not a regular expression: {error}.") from None
-        checkpoint.files[0].seek(0)
-        try:  # not mapped, since training may write the file again
-            tensors = safetensors.torch.load(checkpoint.files[0].read())
-        except safetensors.SafetensorError as error:
-            raise CheckpointError(f"{folder / WEIGHTS} is damaged: {error}.") from None
+    refuse_lfs_pointer(folder / WEIGHTS)
+    try:  # not mapped, since training may write the file again
+        tensors = safetensors.torch.load((folder / WEIGHTS).read_bytes())
+    except safetensors.SafetensorError as error:
+        raise CheckpointError(f"{folder / WEIGHTS} is cut off or damaged: {error}.") from None
     pairs = {}
-    for module, (stem, scale) in scales.items():
+    for module, (stem, scale) in _match(folder, config, tensors, adaptable(spec)).items():
         a, b = (tensors[f"{stem}.lora_{kind}.weight"] for kind in "AB")
         pairs[module] = Pair(a.to(dtype), (b.double() * scale).to(dtype))
         # Adapters share a product, in which zero times NaN would spoil every other adapter's rows.
@@ -84,30 +80,17 @@ def identity(pairs: Pairs) -> bytes:
     return digest.digest()
 
 
-def _locate(path: str) -> Path:
-    def choose(names: list[str]) -> list[str]:
-        if CONFIG not in names:
-            raise CheckpointError(f"{path} has no {CONFIG}, so it is not a PEFT adapter's folder.")
-        if WEIGHTS not in names:
-            pickles = [name for name in names if name.startswith("adapter") and name.endswith(PICKLES)]
-            raise no_weights_error(path, pickles) if pickles else CheckpointError(f"{path} has no {WEIGHTS}.")
-        return [CONFIG, WEIGHTS]
-
-    folder = Path(os.path.expanduser(path))
-    if os.path.isfile(folder):
-        if folder.suffix.lower() in PICKLES:
-            raise no_weights_error(path, [folder.name.lower()])
-        raise CheckpointError(f"{path} is a file. Name the folder that holds {CONFIG} and {WEIGHTS}.")
-    if path and os.path.isdir(folder):
-        choose([file.name for file in folder.glob("*") if file.is_file()])
-        return folder
-    if is_hub_id(path):
-        return download(path, choose)
-    raise CheckpointError(f"There is no folder {path!r}, and it is not a hub id such as owner/adapter.")
+def _choose(path: str, names: list[str]) -> list[str]:
+    if CONFIG not in names:
+        raise CheckpointError(f"{path} has no {CONFIG}, so it is not a PEFT adapter's folder.")
+    if WEIGHTS not in names:
+        pickles = [name for name in names if name.startswith("adapter") and name.endswith(PICKLES)]
+        raise no_weights_error(path, pickles) if pickles else CheckpointError(f"{path} has no {WEIGHTS}.")
+    return [CONFIG, WEIGHTS]
 
 
 def _match(
-    folder: Path, config: Fields, entries: dict[str, Entry], shapes: dict[str, Shape]
+    folder: Path, config: Fields, entries: dict[str, Tensor], shapes: dict[str, Shape]
 ) -> dict[str, tuple[str, float]]:
     """For each adapted module, how its keys begin and its scale."""
     found: dict[str, tuple[str, float]] = {}
@@ -131,8 +114,8 @@ def _match(
                 f"{folder}: {key} has shape {list(entry.shape)}, but this model and a rank of {rank} imply "
                 f"{list(shape)}. {_other_model(config)}"
             )
-        if entry.dtype not in FLOATS:
-            raise CheckpointError(f"{folder}: {key} is stored as {entry.dtype}, not as {' or '.join(FLOATS)}.")
+        if not entry.is_floating_point() or entry.itemsize == 1:
+            raise CheckpointError(f"{folder}: {key} is stored as {entry.dtype}, not as floats of 16 bits or more.")
         if (other := f"{stem}.lora_{'B' if kind == 'A' else 'A'}.weight") not in entries:
             raise CheckpointError(f"{folder} lacks the tensor {other}.")
         if found.setdefault(module, (stem, scale_of(config, prefix + module)))[0] != stem:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from qwlab.errors import CheckpointError
-from qwlab.loader.checkpoint import DTYPES, Entry
+from qwlab.loader.checkpoint import DTYPES, TensorInfo
 
 PIECE_BYTES = 64 << 20  # of a staging buffer; repacking a piece takes about four times this on the device
 TASK_BYTES = 4 << 20
@@ -39,11 +39,11 @@ class Reader:
         self._turn = 0
         self._discard = memoryview(bytearray(MAX_GAP_BYTES))
 
-    def host_tensor(self, entry: Entry) -> Tensor:
+    def host_tensor(self, entry: TensorInfo) -> Tensor:
         return self.stacks({}, {0: [entry]})[0][0]
 
     def stacks(
-        self, on_device: Mapping[Key, Sequence[Entry]], on_host: Mapping[Key, Sequence[Entry]]
+        self, on_device: Mapping[Key, Sequence[TensorInfo]], on_host: Mapping[Key, Sequence[TensorInfo]]
     ) -> dict[Key, Tensor]:
         """Each list of like entries as one tensor [entries, ...]. Those on the device share one allocation."""
         result: dict[Key, Tensor] = {}
@@ -57,7 +57,7 @@ class Reader:
 
         sizes = [len(entries) * entries[0].size for entries in on_device.values()]
         flat = torch.empty(sum(size + -size % ALIGNMENT for size in sizes), dtype=torch.uint8, device=self.device)
-        placed: list[tuple[int, Entry]] = []
+        placed: list[tuple[int, TensorInfo]] = []
         start = 0
         for (key, entries), size in zip(on_device.items(), sizes, strict=True):
             placed += zip(range(start, start + size, entries[0].size), entries, strict=True)
@@ -70,7 +70,7 @@ class Reader:
         self._fill(spans)
         return result
 
-    def _upload(self, piece: Tensor, start: int, placed: list[tuple[int, Entry]], others: list[Span]) -> None:
+    def _upload(self, piece: Tensor, start: int, placed: list[tuple[int, TensorInfo]], others: list[Span]) -> None:
         """Fill `piece`, which begins at byte `start` of the buffer that the entries are placed in."""
         self._turn ^= 1
         if self._uploads:
@@ -132,5 +132,5 @@ class Reader:
                 views[0] = views[0][count:]
 
 
-def _typed(data: Tensor, entries: Sequence[Entry]) -> Tensor:
+def _typed(data: Tensor, entries: Sequence[TensorInfo]) -> Tensor:
     return data.view(DTYPES[entries[0].dtype]).view(len(entries), *entries[0].shape)

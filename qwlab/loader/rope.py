@@ -9,7 +9,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from qwlab.fields import Fields
+from qwlab.loader.fields import Fields
 from qwlab.spec import RopeSpec
 
 Floats = NDArray[np.floating]
@@ -21,9 +21,9 @@ def read_rope(config: Fields, head_dim: int, *, fraction: float, adjacent: bool)
     old, new = config.section("rope_scaling"), config.section("rope_parameters")
     shared = {key: config.values.get(key) for key in _SHARED_KEYS}
     rope = Fields(shared | new.values | old.values, old.where if old.values else config.where)
-    kind_key = "rope_type" if rope.has("rope_type") and not _only_old_key(old) else "type"
-    kind = rope.get(kind_key, str, "default")
-    rope.require(kind in ("default", "yarn", "llama3"), kind_key, "qwlab runs only default, yarn and llama3 RoPE")
+    # Model cards tell users to paste a `rope_scaling` with `type`, which then overrides `rope_parameters`.
+    pasted = old.has("type") and not old.has("rope_type")
+    kind = rope.choice("rope_type" if rope.has("rope_type") and not pasted else "type", ("default", "yarn", "llama3"))
 
     dims = int(head_dim * rope.number("partial_rotary_factor", fraction))
     rope.require(0 < dims <= head_dim and dims % 2 == 0, "partial_rotary_factor", f"{dims} dims cannot turn in pairs")
@@ -43,11 +43,6 @@ def read_rope(config: Fields, head_dim: int, *, fraction: float, adjacent: bool)
     elif kind == "llama3":
         frequencies = _llama3(rope, frequencies, original)
     return RopeSpec(dims, tuple(frequencies.tolist()), amplitude, adjacent), positions
-
-
-def _only_old_key(scaling: Fields) -> bool:
-    """Model cards tell users to paste a `rope_scaling` with `type`, which then overrides `rope_parameters`."""
-    return scaling.has("type") and not scaling.has("rope_type")
 
 
 def _yarn(rope: Fields, periods: Floats, theta: float, factor: float, original: int) -> Floats:

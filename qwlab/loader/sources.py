@@ -1,14 +1,14 @@
-"""Matrices that a file stores row by row, and the form that each takes in memory."""
+"""The one interface to stored formats: a Source is a matrix in the files, and a Scheme finds a format's Sources."""
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from qwlab.loader.checkpoint import Entry
+from qwlab.loader.checkpoint import Shape, TensorInfo, Unclaimed
 from qwlab.ops.quant import Matrix, QuantWeight
 
 
@@ -27,7 +27,7 @@ class Form(NamedTuple):
     def nbytes(self, weights: int) -> int:
         return weights * self.bits // 8 + weights // self.group * self.scale_dtype.itemsize * (1 + self.zeros)
 
-    def allocate(self, shape: tuple[int, ...], device: torch.device) -> QuantWeight:
+    def allocate(self, shape: Shape, device: torch.device) -> QuantWeight:
         *stack, outputs, inputs = shape
         by_group = (*stack, inputs // self.group, outputs)
         codes = torch.empty((*by_group, self.group * self.bits // 16), dtype=torch.int16, device=device)
@@ -36,36 +36,56 @@ class Form(NamedTuple):
 
 
 class Source(ABC):
-    """One matrix [out, in]. Like matrices, such as a layer's experts, are read as a stack and decoded by the first."""
+    """One matrix [out, in]. A layer's experts are read as a stack and decoded by the first, so their `str` is equal."""
 
-    @property
-    def form(self) -> Form | None:
-        """None if it is held plain."""
-        return None
-
-    @property
-    def expanded(self) -> Entry | None:
-        """Its entry, if that is of a compact type which has to be expanded to plain weights."""
-        return None
+    form: Form | None = None  # None if it is held plain
+    expanded: TensorInfo | None = None  # its tensor, if that is compact and has to be expanded to plain weights
+    g_idx: TensorInfo | None = None  # each input's group, if the file gives it; it is read to the host
 
     @abstractmethod
-    def needed(self, rows: range) -> dict[str, Entry]:
-        """What to read for these rows."""
+    def needed(self, rows: range) -> dict[str, TensorInfo]:
+        """What to read to the device for these rows."""
 
     @abstractmethod
     def decode(self, stored: dict[str, Tensor], rows: range, columns: range) -> Matrix:
-        """[stack, rows, columns], from stacks of what `needed(rows)` named."""
+        """[stack, rows, columns], from stacks of what `needed(rows)` named and of `g_idx`."""
+
+    def order(self, g_idx: Tensor, columns: range) -> Tensor | None:
+        """The `order` of what `decode` gives."""
+        return None
+
+    def expert(self, index: int, rows: range) -> "Source":
+        """Some rows of one matrix, for the formats that may store a layer's experts as one tensor."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
+class Scheme:
+    """A checkpoint's `quantization_config`. This one stands for none."""
+
+    desc_act: bool = field(default=False, kw_only=True)  # inputs are reordered, so they cannot be split over ranks
+
+    def claim(self, tensors: Unclaimed, module: str, shape: Shape) -> Source | None:
+        """The module's weight, if it is stored in this format."""
+        return None
+
+    def expected_bytes(self, module: str, shape: Shape) -> int | None:
+        """In memory, as far as the config can tell; None if it is held plain."""
+        return None
+
+
+@dataclass
 class Plain(Source):
-    entry: Entry
+    tensor: TensorInfo
 
     def __str__(self) -> str:
-        return self.entry.dtype
+        return self.tensor.dtype
 
-    def needed(self, rows: range) -> dict[str, Entry]:
-        return {"weight": self.entry.rows(rows.start, rows.stop)}
+    def needed(self, rows: range) -> dict[str, TensorInfo]:
+        return {"weight": self.tensor.rows(rows.start, rows.stop)}
 
     def decode(self, stored: dict[str, Tensor], rows: range, columns: range) -> Matrix:
         return stored["weight"][..., columns.start : columns.stop]
+
+    def expert(self, index: int, rows: range) -> Source:
+        return Plain(self.tensor.item(index).rows(rows.start, rows.stop))

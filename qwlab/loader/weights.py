@@ -8,6 +8,7 @@ import logging
 import math
 import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,17 +16,14 @@ import torch
 from torch import Tensor
 
 from qwlab.errors import CheckpointError, ConfigError
-from qwlab.loader.checkpoint import Checkpoint
 from qwlab.loader.configs import Metadata
-from qwlab.loader.files import shard_paths
 from qwlab.loader.formats.gguf.inventory import GgufInventory
 from qwlab.loader.formats.gguf.metadata import GgufMetadata
 from qwlab.loader.formats.rounding import Rounded, rounded_form
-from qwlab.loader.inventory import Inventory, SafetensorsInventory, Stored
+from qwlab.loader.inventory import Inventory, Linear, SafetensorsInventory
 from qwlab.loader.layout import EXPERT_MATRICES, ROUTER_MULTIPLE, joins_gate_and_up, model_layout
-from qwlab.loader.matrices import Cut, StackCut, load_experts, load_matrix, load_projection, with_orders_alike
+from qwlab.loader.matrices import Cut, load_experts, load_projection
 from qwlab.loader.reader import Reader
-from qwlab.loader.sources import Source
 from qwlab.ops.quant import MAX_GROUP, MIN_GROUP
 from qwlab.ops.weights import (
     AttentionWeights,
@@ -59,25 +57,25 @@ def load_weights(
     assert 0 <= rank < ranks
     if obstacle := metadata.spec.cannot_split(ranks):
         raise ConfigError(obstacle)
-    folder, gguf = Path(folder), metadata.header if isinstance(metadata, GgufMetadata) else None
-    with Checkpoint(gguf.paths, gguf.entries) if gguf else Checkpoint(shard_paths(folder)) as checkpoint:
-        inventory: Inventory
-        if gguf:
-            inventory = GgufInventory(gguf, metadata.spec, exact=dtype == torch.float32)
-        else:
-            inventory = SafetensorsInventory(folder, checkpoint.entries, metadata)
-        if metadata.quantize:
-            _round_plain_modules(inventory, metadata)
-        if rank == 0:
-            _report_expansion(inventory, dtype)
-        total = inventory.total_bytes
-        with (
-            ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS)) as pool,
-            Bar(desc="Loading weights", total=total, unit="B", unit_scale=True, disable=not progress) as bar,
-        ):
-            reader = Reader(checkpoint.files, device, pool, lambda count: bar.update(min(count, total - bar.n)))
-            weights = _Builder(metadata.spec, inventory, reader, dtype, rank, ranks).model()
-            bar.update(total - bar.n)  # other ranks' slices and symmetric zeros go unread
+    inventory: Inventory
+    if isinstance(metadata, GgufMetadata):
+        inventory = GgufInventory(metadata.header, metadata.spec, exact=dtype == torch.float32)
+    else:
+        inventory = SafetensorsInventory(Path(folder), metadata)
+    if metadata.quantize:
+        _round_plain_modules(inventory, metadata)
+    if rank == 0:
+        _report_expansion(inventory, dtype)
+    total = inventory.left.taken_bytes
+    with (
+        ExitStack() as opened,
+        ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS)) as pool,
+        Bar(desc="Loading weights", total=total, unit="B", unit_scale=True, disable=not progress) as bar,
+    ):
+        files = [opened.enter_context(open(path, "rb")) for path in inventory.paths]
+        reader = Reader(files, device, pool, lambda count: bar.update(min(count, total - bar.n)))
+        weights = _Builder(metadata.spec, inventory, reader, dtype, rank, ranks).model()
+        bar.update(total - bar.n)  # other ranks' slices and symmetric zeros go unread
     if device.type == "cuda":
         torch.cuda.synchronize(device)
         torch.cuda.empty_cache()
@@ -87,8 +85,8 @@ def load_weights(
 def _round_plain_modules(inventory: Inventory, metadata: Metadata) -> None:
     layout, uneven = model_layout(metadata.spec), []
 
-    def rounded(name: str, module: Stored, inputs: int) -> Stored:
-        if not isinstance(module.weight, Source) or module.weight.form:
+    def rounded(name: str, module: Linear, inputs: int) -> Linear:
+        if module.weight.form:
             return module
         if form := rounded_form(metadata.quantize, name, inputs):
             return module._replace(weight=Rounded(module.weight, form))
@@ -108,7 +106,7 @@ def _report_expansion(inventory: Inventory, dtype: torch.dtype) -> None:
     kinds, stored, held, plain = set(), 0, 0, False
     for modules in (*([module] for module in inventory.linears.values()), *inventory.experts.values()):
         weight = modules[0].weight
-        if isinstance(weight, Source) and (entry := weight.expanded):
+        if entry := weight.expanded:
             count = len(modules) * math.prod(entry.shape)
             kinds.add(entry.dtype)
             stored += len(modules) * entry.size
@@ -116,10 +114,9 @@ def _report_expansion(inventory: Inventory, dtype: torch.dtype) -> None:
             plain |= weight.form is None
     if kinds:
         fate = f"expanded to {str(dtype).removeprefix('torch.')}" if plain else "expanded and rounded again"
-        message = "Weights of type %s are %s: %s in the file take %s in memory.%s"
-        unit, step = ("GiB", 2**30) if stored > 2**30 else ("MiB", 2**20) if stored > 2**20 else ("KiB", 2**10)
-        sizes = (f"{size / step:,.1f} {unit}" for size in (stored, held))
-        log.warning(message, ", ".join(sorted(kinds)), fate, *sizes, " QUANTIZE would shrink them." * plain)
+        sizes = f"{Bar.format_sizeof(stored)}B in the file take {Bar.format_sizeof(held)}B in memory."
+        hint = " QUANTIZE would shrink them." if plain else ""
+        log.warning("Weights of type %s are %s: %s%s", ", ".join(sorted(kinds)), fate, sizes, hint)
 
 
 @dataclass(frozen=True)
@@ -133,7 +130,8 @@ class _Builder:
 
     def model(self) -> ModelWeights:
         vocabulary, hidden = range(self.spec.vocab_size), range(self.spec.hidden_size)
-        embedding = load_matrix(self.reader, [Cut(self.inventory.embedding, vocabulary, hidden)], self.dtype)
+        cut = Cut([self.inventory.embedding], vocabulary, hidden)
+        (embedding,) = load_projection(self.reader, [cut], self.dtype).parts
         assert isinstance(embedding, Tensor)
         rows = self.share(len(vocabulary))
         if "lm_head" in self.inventory.linears:
@@ -145,7 +143,7 @@ class _Builder:
         return ModelWeights(embedding, blocks, self.norm("norm"), head, draft)
 
     def draft_head(self) -> DraftWeights:
-        cut = Cut(self.inventory.linears["mtp.fc"], range(self.spec.hidden_size), range(2 * self.spec.hidden_size))
+        cut = Cut([self.inventory.linears["mtp.fc"]], range(self.spec.hidden_size), range(2 * self.spec.hidden_size))
         norms = self.norm("mtp.pre_fc_norm_embedding"), self.norm("mtp.pre_fc_norm_hidden")
         join, block = load_projection(self.reader, [cut], self.dtype), self.block("mtp.layers.0", self.spec.draft_block)
         return DraftWeights(*norms, join, block, self.norm("mtp.norm"))
@@ -217,9 +215,8 @@ class _Builder:
 
         gates, ups, downs = (self.inventory.experts[f"{name}.experts.{{}}.{matrix}"] for matrix in EXPERT_MATRICES)
         width = self.share_width(spec.width, downs[0])
-        cuts = [StackCut(gates, width, hidden), StackCut(ups, width, hidden), StackCut(downs, hidden, width)]
+        cuts = [Cut(gates, width, hidden), Cut(ups, width, hidden), Cut(downs, hidden, width)]
         gate, up, down = load_experts(self.reader, cuts, self.dtype)
-        gate, up = with_orders_alike(gate, up)
         return ExpertWeights(norm, inputs, gate, up, down, shared_down, shared.origins if spec.shared_width else ())
 
     def norm(self, name: str) -> Norm:
@@ -229,13 +226,13 @@ class _Builder:
         return self.inventory.restore(name, self.reader.host_tensor(self.inventory.tensors[name]).float())
 
     def by_output(self, rows: list[tuple[str, range]], multiple: int = 1) -> Projection:
-        cuts = [Cut(self.inventory.linears[name], part, range(self.spec.hidden_size)) for name, part in rows]
+        cuts = [Cut([self.inventory.linears[name]], part, range(self.spec.hidden_size)) for name, part in rows]
         origins = tuple(Origin(name, part, range(self.spec.hidden_size)) for name, part in rows)
         return replace(load_projection(self.reader, cuts, self.dtype, multiple=multiple), origins=origins)
 
     def by_input(self, name: str, columns: range) -> Projection:
         """The ranks' results are summed, so only the first has the bias."""
-        cut = Cut(self.inventory.linears[name], range(self.spec.hidden_size), columns)
+        cut = Cut([self.inventory.linears[name]], range(self.spec.hidden_size), columns)
         projection = replace(load_projection(self.reader, [cut], self.dtype), origins=(Origin(name, *cut[1:]),))
         return replace(projection, bias=None) if self.rank else projection
 
@@ -243,10 +240,11 @@ class _Builder:
         """This rank's elements of `count` things of `size` elements each."""
         return range(count * self.rank // self.ranks * size, count * (self.rank + 1) // self.ranks * size)
 
-    def share_width(self, width: int, down: Stored) -> range:
+    def share_width(self, width: int, down: Linear) -> range:
         """Whole groups of the down projection, unevenly if need be, and parts of groups if there are too few."""
-        unit = math.gcd(width, down.packing.group, MAX_GROUP) if down.packing else math.gcd(width, MIN_GROUP)
-        while width // unit < self.ranks and unit > (MIN_GROUP if down.packing else 1):
+        form = down.weight.form
+        unit = math.gcd(width, form.group, MAX_GROUP) if form else math.gcd(width, MIN_GROUP)
+        while width // unit < self.ranks and unit > (MIN_GROUP if form else 1):
             unit //= 2
         if width // unit < self.ranks:
             raise ConfigError(f"The {width} inputs of {down.name} cannot be split over {self.ranks} devices.")

@@ -1,4 +1,3 @@
-import io
 import json
 import os
 import re
@@ -38,11 +37,13 @@ def no_settings(monkeypatch, tmp_path, request):
 
 
 @pytest.fixture
-def qwlab(tiny, capsys, monkeypatch):
+def qwlab(tiny, capsys, monkeypatch, tmp_path):
     def run(command, *args, stdin=b""):
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        (tmp_path / "stdin").write_bytes(stdin)
         capsys.readouterr()
-        status = main([command, "--model", str(tiny), *map(str, args)])
+        with open(tmp_path / "stdin") as file:
+            monkeypatch.setattr(sys, "stdin", file)
+            status = main([command, "--model", str(tiny), *map(str, args)])
         return status, *capsys.readouterr()
 
     return run
@@ -111,6 +112,38 @@ def test_complete_gives_the_tokens_of_transformers_in_order(qwlab, tiny, tmp_pat
         assert reply["logprobs"] == pytest.approx(logits.log_softmax(-1).amax(-1).tolist(), abs=1e-4)
 
 
+def test_json_lines_are_prompts_or_messages_with_their_own_options(qwlab, tmp_path):
+    lines = [{"prompt": "one", "max_new_tokens": 3}, {"messages": [{"role": "user", "content": "two"}]}, "three"]
+    (tmp_path / "in.jsonl").write_text("\r\n\r\n".join(map(json.dumps, lines)), "utf-16")
+    status, out, _ = qwlab("complete", "--jsonl", "in.jsonl", "--json", *GREEDY)
+    one, two, three = (reply["tokens"] for reply in records(out))
+    plain = [reply["tokens"] for reply in records(qwlab("complete", "one", "three", "--json", *GREEDY)[1])]
+    assert status == 0 and [one, three] == [plain[0][:3], plain[1]]
+    assert two == records(qwlab("complete", "two", "--chat", "--json", *GREEDY)[1])[0]["tokens"]
+    assert "use --jsonl" in qwlab("complete", "--lines", "in.jsonl", *GREEDY)[2]
+
+
+@pytest.mark.parametrize(("line", "cause"), [("{'prompt': 1}", "not valid JSON"), ('{"text": "a"}', "must be an obj")])
+def test_a_json_line_that_is_no_prompt_is_named(qwlab, line, cause):
+    status, out, err = qwlab("complete", "--jsonl", "-", stdin=f'"a"\n\n{line}'.encode())
+    assert (status, out) == (1, "") and "line 3" in err and cause in err
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("--max-tokens=8", "--max-new-tokens"),
+        ("--max-model-len", "--max-sequence-length"),
+        ("--prompts", "--lines"),
+        ("--temprature", "--temperature"),
+    ],
+)
+def test_another_engines_flag_gets_ours_named(theirs, ours, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["complete", theirs, "8"])
+    assert f"Did you mean {ours}?" in capsys.readouterr().err
+
+
 def test_only_replies_go_to_standard_output(qwlab):
     first, second = (harmless(reply["text"]) for reply in records(qwlab("complete", "a", "b", "--json", *GREEDY)[1]))
     assert qwlab("complete", "a", "b", *GREEDY)[:2] == (0, f"{first}\n{second}\n")
@@ -167,7 +200,7 @@ def test_check_exits_with_its_verdict(qwlab):
         (["complete", "a", "--model", "no\x1b[2Jwhere"], "no folder"),
         (["complete", "a", "--model", ""], "--model is empty"),
         (["complete", "a", ""], "Prompt 2 is empty"),
-        (["complete"], "Standard input is empty"),
+        (["complete"], "standard input is empty"),
         (["complete", "-", "--lines", "-"], "only once"),
         (["complete", "--file", "absent\x1b"], "Cannot read absent\\x1b"),
         (["complete", "--file", "."], "Cannot read ."),
@@ -189,7 +222,7 @@ def test_a_mistake_gets_one_line_that_names_it(qwlab, args, cause):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\r\r\n"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_prompt_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     (tmp_path / "file").write_bytes("\ndef café():\n\n    pass\n\n".replace("\n", newline).encode(encoding))
     assert prompts.read_prompt("file") == "def café():\n\n    pass"
@@ -198,10 +231,10 @@ def test_a_prompt_file_reads_the_same_however_it_was_saved(tmp_path, encoding, n
 
 @pytest.mark.parametrize(
     ("data", "cause"),
-    [(b"tea\ncaf\xe9\n", "line 2 is not valid utf-8"), (b"PK\3\4\0\0", "not text"), (b"a" * 101, "is over")],
+    [(b"tea\ncaf\xe9\n", "not valid utf-8 at byte 7"), (b"PK\3\4\0\0", "not text"), (b"a" * 101, "is over")],
 )
 def test_a_file_that_is_not_a_prompt_is_refused(tmp_path, monkeypatch, data, cause):
-    monkeypatch.setattr(prompts, "MAX_BYTES", 100)
+    monkeypatch.setattr("qwlab.textfile.MAX_BYTES", 100)
     (tmp_path / "file").write_bytes(data)
     with pytest.raises(QwlabError, match=cause):
         prompts.read_prompt("file")

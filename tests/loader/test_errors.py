@@ -49,7 +49,7 @@ def test_a_missing_shard(folder):
         (lambda data: data[:100], "cut off"),
         (lambda data: b"", "cut off"),
         (lambda data: b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n", "git lfs pull"),
-        (lambda data: b"<!doctype html><title>Sign in</title>", "not a safetensors file"),
+        (lambda data: b"<!doctype html><title>Sign in</title>", "damaged"),
         (lambda data: data[:8] + b"?" + data[9:], "damaged"),
         (lambda data: data.replace(b'"shape":[128]', b'"shape":[127]', 1), "damaged"),
         (lambda data: data.replace(b'"dtype"', b'"dtypo"', 1), "damaged"),
@@ -101,6 +101,7 @@ def test_a_plain_expert_among_quantised_ones(folder):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
+        ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
         ({"bits": 3}, "bits"),
         ({"group_size": 16}, "multiple of 32"),
         ({"checkpoint_format": "marlin"}, "marlin"),

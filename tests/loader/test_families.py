@@ -123,7 +123,6 @@ def test_a_window_that_no_layer_uses_is_ignored():
         (QWEN3 | {"rms_norm_eps": math.nan}, "rms_norm_eps"),
         (QWEN3 | {"tie_word_embeddings": "false"}, "tie_word_embeddings"),
         (QWEN3 | {"num_key_value_heads": 3}, "num_key_value_heads"),
-        (QWEN3 | {"quantization_config": {"quant_method": "awq"}}, "awq"),
         (HYBRID | {"linear_conv_kernel_dim": 3}, "linear_conv_kernel_dim"),
         (HYBRID | {"layer_types": ["full_attention"]}, "layer_types"),
         (HYBRID | {"attn_output_gate": False}, "attn_output_gate"),

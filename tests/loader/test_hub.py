@@ -26,8 +26,13 @@ class Hub(BaseHTTPRequestHandler):
         server, name = self.server, self.path.partition("?")[0]
         server.answering.wait()
         body, commit = {}, None
-        if name.startswith("/api/"):
-            body = {"id": "some/model", "siblings": [{"rfilename": file} for file in server.files]}
+        if "/tree/" in name:
+            body = [{"type": "file", "path": file, "size": 2, "oid": digest(file)} for file in server.files]
+            for file in body:
+                file["size"] = len(json.dumps(server.contents.get(file["path"], {})))
+        elif name.startswith("/api/"):
+            files = [{"rfilename": file} for file in server.files]
+            body = {"id": "some/model", "sha": next(server.commits), "siblings": files}
         else:
             commit = name.partition("/resolve/")[2].partition("/")[0].replace("main", next(server.commits))
             body = server.contents.get(name.rpartition("/")[2], {})
@@ -163,8 +168,8 @@ def test_a_folder_that_may_not_be_entered_is_named(tmp_path, monkeypatch):
     def refuse(path):
         raise PermissionError(13, "Permission denied", str(path))
 
-    with monkeypatch.context() as patch, pytest.raises(CheckpointError, match=r"config\.json: Permission denied"):
-        patch.setattr(type(tmp_path), "is_file", refuse)  # no mode keeps root out
+    with monkeypatch.context() as patch, pytest.raises(CheckpointError, match="Permission denied"):
+        patch.setattr("os.listdir", refuse)  # no mode keeps root out
         locate(str(tmp_path))
 
 

@@ -7,11 +7,11 @@ every branch shows in the logits, and a token's own embedding still decides its 
 import math
 from typing import Any, NamedTuple
 
-from qwlab.fields import Fields
 from qwlab.loader.checkpoint import DTYPES
+from qwlab.loader.fields import Fields
+from qwlab.loader.formats.gptq import GptqScheme
 from qwlab.loader.layout import Layout, Shape, add_draft_head, model_layout
 from qwlab.loader.metadata import Metadata, parse_metadata
-from qwlab.loader.quant_settings import GptqSettings
 from qwlab.spec import ModelSpec
 
 LOGIT_SPREAD = 2.0
@@ -36,7 +36,7 @@ class Planned(NamedTuple):
     shape: Shape
     mean: float = 0.0
     std: float = 0.02
-    quant: GptqSettings | None = None
+    quant: GptqScheme | None = None
 
     @property
     def size(self) -> int:
@@ -64,12 +64,12 @@ def _plan_layout(layout: Layout, metadata: Metadata, prefix: str) -> Manifest:
     manifest = {prefix + name: _plan_tensor(name, shape, spec) for name, shape in layout.tensors.items()}
     for module, shape in layout.linears.items():
         name = module if module == "lm_head" else prefix + module
-        parts = _plan_linear(module, shape, metadata.spec, metadata.expected_quant(module) if main else None)
+        parts = _plan_linear(module, shape, metadata.spec, _gptq(metadata, module) if main else None)
         manifest |= {f"{name}.{suffix}": planned for suffix, planned in parts.items()}
         if module.rpartition(".")[2] in metadata.biased:
             manifest[f"{name}.bias"] = Planned(dtype, shape[:1])
     for module, (count, outputs, inputs) in layout.experts.items():
-        quant = metadata.expected_quant(module.format(0)) if main else None
+        quant = _gptq(metadata, module.format(0)) if main else None
         parts = _plan_linear(module, (outputs, inputs), metadata.spec, quant)
         if main and spec.delta and quant is None:  # plain Qwen3.5 checkpoints stack their experts
             experts, matrix = module.split(".{}.")
@@ -79,6 +79,10 @@ def _plan_layout(layout: Layout, metadata: Metadata, prefix: str) -> Manifest:
         for expert in range(count):
             manifest |= {f"{prefix}{module.format(expert)}.{suffix}": planned for suffix, planned in parts.items()}
     return manifest
+
+
+def _gptq(metadata: Metadata, module: str) -> GptqScheme | None:
+    return metadata.scheme.of(metadata.full_name(module)) if isinstance(metadata.scheme, GptqScheme) else None
 
 
 def _plan_tensor(name: str, shape: Shape, spec: ModelSpec) -> Planned:
@@ -108,7 +112,7 @@ def shrinkage(module: str, spec: ModelSpec) -> float:
     return min(FULL_GAIN_LAYERS / len(spec.blocks), 1) ** power
 
 
-def _plan_linear(module: str, shape: Shape, spec: ModelSpec, quant: GptqSettings | None) -> Manifest:
+def _plan_linear(module: str, shape: Shape, spec: ModelSpec, quant: GptqScheme | None) -> Manifest:
     (outputs, inputs), dtype = shape, _plain_dtype(spec)
     std = next((gain for end, gain in _GAINS.items() if module.endswith(end)), 1.0) / inputs**0.5
     std *= shrinkage(module, spec)

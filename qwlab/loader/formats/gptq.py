@@ -1,91 +1,141 @@
-"""GPTQ's packing, zero points and activation order to QuantWeight, for many matrices at once."""
+"""GPTQ: codes packed along the inputs, zero points along the outputs, and perhaps an order for the inputs."""
 
 import math
-from typing import NamedTuple
+import re
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from qwlab.errors import CheckpointError
-from qwlab.loader.checkpoint import DTYPES, Entry
-from qwlab.loader.sources import Form
+from qwlab.loader.checkpoint import DTYPES, FLOATS, Shape, TensorInfo, Unclaimed
+from qwlab.loader.fields import Fields
+from qwlab.loader.sources import Form, Scheme, Source
 from qwlab.ops.quant import MAX_GROUP, QuantWeight
 
+# Quantisers leave these plain without saying so: the router, and projections with a handful of outputs.
+_LEFT_PLAIN = (".mlp.gate", ".shared_expert_gate", ".in_proj_a", ".in_proj_b")
 
-class Packing(NamedTuple):
+
+@dataclass(frozen=True)
+class GptqScheme(Scheme):
     bits: int
+    group_size: int  # -1 means one group
+    sym: bool = True
+    v2: bool = False  # zero points are stored as they are, rather than less one
+    lm_head: bool = False
+    # The first pattern that matches the start of a module's name gives its settings; None means plain.
+    rules: tuple[tuple[re.Pattern[str], "GptqScheme | None"], ...] = ()
+
+    def of(self, module: str) -> "GptqScheme | None":
+        """How the config suggests that a module is stored. Only the weight files can say for certain."""
+        if module.endswith(_LEFT_PLAIN) or (module == "lm_head" and not self.lm_head):
+            return None
+        return next((settings for pattern, settings in self.rules if pattern.match(module)), self)
+
+    def expected_bytes(self, module: str, shape: Shape) -> int | None:
+        if (own := self.of(module)) is None:
+            return None
+        form, weights = Form(own.bits, math.gcd(max(own.group_size, 0), shape[-1], MAX_GROUP)), math.prod(shape)
+        return form._replace(zeros=not own.sym).nbytes(weights) + (weights // shape[-2] * 4 if own.desc_act else 0)
+
+    def claim(self, tensors: Unclaimed, module: str, shape: Shape) -> Source | None:
+        qweight, scales = tensors.get(f"{module}.qweight"), tensors.get(f"{module}.scales")
+        if not (qweight or scales):
+            return None
+        # Matching 30,000 modules takes a while, and a rule that only says "plain" adds nothing to the files.
+        own = next((rule for pattern, rule in self.rules if rule and pattern.match(module)), self)
+        outputs, inputs = shape
+        # Some writers vary bits and groups by module without saying so. The shapes tell.
+        words, groups = (tensor.shape[0] if tensor and tensor.shape else 0 for tensor in (qweight, scales))
+        bits = {inputs // 8: 4, inputs // 4: 8}.get(words, own.bits)
+        group = own.group_size if own.group_size > 0 else inputs
+        if groups and groups != -(-inputs // group) and inputs % groups == 0:
+            group = inputs // groups
+        if group % 32 or inputs % 32:
+            raise CheckpointError(f"{module} has {inputs} inputs in groups of {group}; both must be multiples of 32.")
+        groups = -(-inputs // group)
+        parts = {"qweight": tensors.take(f"{module}.qweight", (inputs * bits // 32, outputs), ("I32",))}
+        parts["scales"] = tensors.take(f"{module}.scales", (groups, outputs), FLOATS[:3])
+        qzeros = tensors.take(f"{module}.qzeros", (groups, -(-outputs * bits // 32)), ("I32",))
+        if not own.sym:  # A symmetric zero is always mid-range, and files disagree on how to store that.
+            parts["qzeros"] = qzeros
+        indexed = own.desc_act or f"{module}.g_idx" in tensors
+        g_idx = tensors.take(f"{module}.g_idx", (inputs,), ("I32",)) if indexed else None
+        form = Form(bits, math.gcd(group, MAX_GROUP), not own.sym, DTYPES[parts["scales"].dtype])
+        return GptqMatrix(module, parts, group, own.v2, g_idx, form)
+
+
+@dataclass
+class GptqMatrix(Source):
+    name: str
+    parts: dict[str, TensorInfo]
     group: int  # the last one may be shorter
-    sym: bool
     v2: bool
-    scale_dtype: str
-    indexed: bool  # has a g_idx
+    g_idx: TensorInfo | None = None
+    form: Form = Form(4, MAX_GROUP)
 
     def __str__(self) -> str:
-        kind = "symmetric" if self.sym else "asymmetric"
-        index = "" if self.indexed else " and no g_idx"
-        return f"{kind} {self.bits}-bit GPTQ in groups of {self.group} with {self.scale_dtype} scales{index}"
+        return f"GPTQ in groups of {self.group}, {'with' if self.g_idx else 'without'} g_idx, for {self.form}"
+
+    def needed(self, rows: range) -> dict[str, TensorInfo]:
+        return self.parts
+
+    def order(self, g_idx: Tensor, columns: range) -> Tensor | None:
+        """The one that makes each group contiguous; None if they already are."""
+        groups = g_idx.numpy()
+        in_order = np.arange(groups.shape[1], dtype=np.int32) // self.group
+        if (groups == in_order).all():
+            return None
+        if (np.sort(groups) != in_order).any():
+            raise CheckpointError(f"{self.name}.g_idx, or a fellow expert's, has groups that are not of {self.group}.")
+        if len(columns) < groups.shape[1]:
+            raise CheckpointError(f"{self.name} uses desc_act, so its inputs cannot be split. Use one device.")
+        return torch.from_numpy(groups.argsort(kind="stable").astype(np.int32))
+
+    def decode(self, stored: dict[str, Tensor], rows: range, columns: range) -> QuantWeight:
+        bits, outputs, zeros = self.form.bits, slice(rows.start, rows.stop), None
+        words = stored["qweight"][..., columns.start * bits // 32 : columns.stop * bits // 32, outputs]
+        codes, order = unpack(words.mT, bits), self.order(stored["g_idx"], columns) if self.g_idx else None
+        if order is not None:
+            codes = codes.gather(-1, order.to(codes.device).long().unsqueeze(-2).expand_as(codes))
+        # Our groups may be smaller than the file's; then they repeat its scales.
+        starts = torch.arange(columns.start, columns.stop, self.form.within(columns).group, device=codes.device)
+        scales = stored["scales"][..., outputs].index_select(-2, starts // self.group)
+        if self.form.zeros:
+            # Version 1 subtracts one from every field in one subtraction, so a zero of 0 borrows from its neighbour.
+            ones = 0 if self.v2 else 0x11111111 if bits == 4 else 0x01010101
+            zeros = unpack(stored["qzeros"] + ones, bits)[..., outputs].index_select(-2, starts // self.group)
+        return QuantWeight.pack(codes, scales, zeros, order, bits=bits)
 
 
-class Packed(NamedTuple):
-    name: str
-    packing: Packing
-    qweight: Entry  # int32 [in * bits / 32, out]
-    scales: Entry  # [groups, out]
-    qzeros: Entry  # int32 [groups, out * bits / 32]
-    g_idx: Entry | None  # int32 [in]
-
-    @property
-    def inputs(self) -> int:
-        return self.qweight.shape[0] * 32 // self.packing.bits
-
-    @property
-    def form(self) -> Form:
-        bits, group, sym, _, scale_dtype, _ = self.packing
-        return Form(bits, math.gcd(group, MAX_GROUP), not sym, DTYPES[scale_dtype])
-
-    def needed(self) -> dict[str, Entry]:
-        """What `repack` wants. A symmetric zero is always mid-range, and files disagree on how to store that."""
-        entries = {"qweight": self.qweight, "scales": self.scales}
-        return entries if self.packing.sym else entries | {"qzeros": self.qzeros}
-
-
-def input_order(modules: list[Packed], g_idx: Tensor, columns: range) -> Tensor | None:
-    """From g_idx [modules, in] on the host, the order that makes each group contiguous; None if they already are."""
-    groups = g_idx.numpy()
-    in_order = np.arange(groups.shape[1], dtype=np.int32) // modules[0].packing.group
-    if (groups == in_order).all():
-        return None
-    order = groups.argsort(axis=1, kind="stable")
-    for module, regular in zip(modules, (np.take_along_axis(groups, order, 1) == in_order).all(1), strict=True):
-        if not regular:
-            raise CheckpointError(f"{module.name}.g_idx does not put {module.packing.group} inputs in each group.")
-    if len(columns) < groups.shape[1]:
-        raise CheckpointError(f"{modules[0].name} uses desc_act, so its inputs cannot be split. Use one device.")
-    return torch.from_numpy(order.astype(np.int32))
-
-
-def repack(
-    target: QuantWeight, packing: Packing, stored: dict[str, Tensor], order: Tensor | None, rows: range, columns: range
-) -> None:
-    """Write the `rows` and `columns` of the stored matrices, which may be stacked, into `target`."""
-    bits, outputs = packing.bits, slice(rows.start, rows.stop)
-    words = stored["qweight"][..., columns.start * bits // 32 : columns.stop * bits // 32, outputs]
-    codes = _unpack(words.mT, bits)
-    if order is not None:
-        codes = codes.gather(-1, order.to(codes.device).long().unsqueeze(-2).expand_as(codes))
-    # Our groups may be smaller than the file's; then they repeat its scales.
-    groups = torch.arange(columns.start, columns.stop, target.group, device=codes.device) // packing.group
-    scales = stored["scales"][..., outputs].index_select(-2, groups)
-    target.codes.copy_(QuantWeight.pack(codes, scales, bits=bits).codes)
-    target.scales.copy_(scales)
-    if target.zeros is not None:
-        # Version 1 subtracts one from every field in a single subtraction, so a zero of 0 borrows from its neighbour.
-        ones = 0 if packing.v2 else 0x11111111 if bits == 4 else 0x01010101
-        target.zeros.copy_(_unpack(stored["qzeros"] + ones, bits)[..., outputs].index_select(-2, groups))
-
-
-def _unpack(words: Tensor, bits: int) -> Tensor:
+def unpack(words: Tensor, bits: int) -> Tensor:
     """int32 [..., n] to uint8 [..., n * 32 / bits], lowest bits first."""
     octets = words.clone(memory_format=torch.contiguous_format).view(torch.uint8)
     return octets if bits == 8 else torch.stack((octets & 15, octets >> 4), -1).flatten(-2)
+
+
+def read_gptq(fields: Fields) -> GptqScheme:
+    key = "checkpoint_format" if fields.has("checkpoint_format") else "format"
+    layout = fields.choice(key, ("gptq", "gptq_v2"))
+    fields.require(not fields.values.get("is_marlin_format"), "is_marlin_format", "qwlab reads only GPTQ's own packing")
+    base = _override(GptqScheme(0, 128, v2=layout == "gptq_v2", lm_head=fields.get("lm_head", bool, False)), fields)
+
+    rules: list[tuple[re.Pattern[str], GptqScheme | None]] = []
+    for name in fields.get("modules_to_not_convert", list, []):
+        rules.append((re.compile(rf"(.*\.)?{re.escape(str(name))}(\.|$)"), None))
+    dynamic = fields.section("dynamic")
+    for rule in dynamic.values:
+        plain = rule.startswith("-:") or dynamic.section(rule).get("bits", int, base.bits) >= 16
+        pattern = dynamic.pattern(rule.removeprefix("-:").removeprefix("+:"))
+        rules.append((pattern, None if plain else _override(base, dynamic.section(rule))))
+    return replace(base, rules=tuple(rules))
+
+
+def _override(base: GptqScheme, fields: Fields) -> GptqScheme:
+    bits, group = fields.get("bits", int, base.bits or None), fields.get("group_size", int, base.group_size)
+    fields.require(bits in (4, 8), "bits", "qwlab reads only 4- and 8-bit integers")
+    fields.require(group == -1 or (group > 0 and group % 32 == 0), "group_size", "it must be -1 or a multiple of 32")
+    sym, desc_act = fields.get("sym", bool, base.sym), fields.get("desc_act", bool, base.desc_act)
+    return replace(base, bits=bits, group_size=group, sym=sym, desc_act=desc_act)

@@ -1,10 +1,9 @@
 """adapter_config.json as peft reads it: which modules are adapted, at what rank and scale, and what qwlab refuses."""
 
 import math
-import re
 from typing import Any
 
-from qwlab.fields import Fields
+from qwlab.loader.fields import Fields
 
 MERGE = "Merge it into the model with peft's merge_and_unload(), and load that"
 _HONOURED = {
@@ -54,7 +53,7 @@ def scale_of(config: Fields, module: str) -> float:
 def _for_module(config: Fields, key: str, module: str) -> float | None:
     """The value of the first pattern that matches the end of the name."""
     patterns = config.section(key)
-    pattern = next((each for each in patterns.values if re.fullmatch(rf"(.*\.)?({each})", module)), None)
+    pattern = next((each for each in patterns.values if config.pattern(rf"(.*\.)?({each})").fullmatch(module)), None)
     return None if pattern is None else patterns.size(pattern) if key == "rank_pattern" else patterns.number(pattern)
 
 
@@ -63,7 +62,7 @@ def targeted(config: Fields, module: str) -> bool:
 
     def named(key: str, default: list[str]) -> bool:
         if isinstance(pattern := config.values.get(key), str):
-            return bool(re.fullmatch(pattern, module))
+            return bool(config.pattern(pattern).fullmatch(module))
         return any(f".{module}".endswith(f".{name}") for name in config.get(key, list, default))
 
     if named("exclude_modules", []) or not named("target_modules", ["q_proj", "v_proj"]):

@@ -1,12 +1,11 @@
 """QUANTIZE: plain weights to codes as they are read, with no calibration data."""
 
 import math
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from qwlab.loader.checkpoint import Entry
+from qwlab.loader.checkpoint import TensorInfo
 from qwlab.loader.sources import Form, Source
 from qwlab.ops.quant import MAX_GROUP, MIN_GROUP, Matrix, QuantWeight
 
@@ -25,28 +24,21 @@ def rounded_form(quantize: str | None, module: str, inputs: int) -> Form | None:
     return Form(4, MIN_GROUP, zeros=True)
 
 
-@dataclass(frozen=True)
 class Rounded(Source):
-    plain: Source
-    target: Form
+    form: Form
 
-    @property
-    def form(self) -> Form:
-        return self.target
+    def __init__(self, plain: Source, form: Form) -> None:
+        self.plain, self.form, self.expanded = plain, form, plain.expanded
 
-    @property
-    def expanded(self) -> Entry | None:
-        return self.plain.expanded
-
-    def needed(self, rows: range) -> dict[str, Entry]:
+    def needed(self, rows: range) -> dict[str, TensorInfo]:
         return self.plain.needed(rows)
 
     def decode(self, stored: dict[str, Tensor], rows: range, columns: range) -> Matrix:
         """Whole groups are rounded and then cut, so that the weights do not depend on the number of ranks."""
-        first, end = columns.start - columns.start % self.target.group, columns.stop + -columns.stop % self.target.group
+        first, end = columns.start - columns.start % self.form.group, columns.stop + -columns.stop % self.form.group
         weight = self.plain.decode(stored, rows, range(first, end))
         assert isinstance(weight, Tensor)
-        return round_weight(weight, self.target, range(columns.start - first, columns.stop - first))
+        return round_weight(weight, self.form, range(columns.start - first, columns.stop - first))
 
 
 def round_weight(weight: Tensor, form: Form, columns: range | None = None) -> QuantWeight:

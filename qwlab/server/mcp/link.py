@@ -46,11 +46,11 @@ class Link:
         async with asyncio.timeout(START_TIMEOUT_S):
             client, connection = await self._connect(), self._client
         try:
-            async with asyncio.timeout(self.server.timeout_s):
+            async with asyncio.timeout(self.server.timeout):
                 return await client.call_tool(tool, arguments)
         except Exception as error:
             # An HTTP server that was restarted refuses the old session in a way of its own choosing.
-            refused = self.server.transport != "stdio" and "session" in str(error).lower()
+            refused = self.server.type != "stdio" and "session" in str(error).lower()
             if connection is self._client and (getattr(error, "code", None) == CONNECTION_CLOSED or refused):
                 self.disconnect()
             raise
@@ -95,13 +95,13 @@ class Link:
         from mcp.client.streamable_http import streamable_http_client
 
         server = self.server
-        if server.transport == "stdio":
+        if server.type == "stdio":
             launch = StdioServerParameters(
                 command=server.command, args=list(server.args), env=server.env, cwd=server.cwd
             )
             # A notebook's own sys.stderr has no file behind it that a child could write to.
             return stdio_client(launch, errlog=sys.__stderr__ or sys.stderr)
-        if server.transport == "sse":
+        if server.type == "sse":
             return sse_client(server.url, server.headers, timeout=30, sse_read_timeout=24 * 3600)
         http = httpx2.AsyncClient(headers=server.headers, timeout=httpx2.Timeout(30, read=None))
         return streamable_http_client(server.url, http_client=await stack.enter_async_context(http))

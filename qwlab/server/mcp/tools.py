@@ -80,10 +80,10 @@ class McpTools:
 
     async def _start(self) -> None:
         for link, tools in zip(self._links, await asyncio.gather(*(link.list() for link in self._links)), strict=True):
-            if absent := set(link.server.disabled_tools) - {tool.name for tool in tools}:
+            if absent := set(link.server.disabledTools) - {tool.name for tool in tools}:
                 raise ConfigError(f"The MCP server {link.server.name!r} has no tool {min(absent)!r} to disable.")
             for tool in tools:
-                if tool.name in link.server.disabled_tools:
+                if tool.name in link.server.disabledTools:
                     continue
                 if (name := _tool_name(link.server.name, tool.name)) in self._routes:
                     both = f"{self._routes[name][0].server.name!r} and {link.server.name!r}"
@@ -115,7 +115,7 @@ class McpTools:
         try:
             text = _as_text(await link.call(tool, dict(arguments)))
         except TimeoutError:
-            text = f"Error: {name} gave no result within {link.server.timeout_s:g} seconds."
+            text = f"Error: {name} gave no result within {link.server.timeout:g} seconds."
         except Exception as error:  # A server is another program, and its client may raise anything.
             text = f"Error: {name} failed: {cause_of(error)}"
         if (extra := len(text) - MAX_RESULT_CHARACTERS) > 0:

@@ -21,7 +21,7 @@ class Placement(NamedTuple):
 
 
 def _obstacle(metadata: Metadata, ranks: int) -> str | None:
-    if ranks > 1 and metadata.quant and metadata.quant.desc_act:
+    if ranks > 1 and metadata.scheme.desc_act:
         return "The checkpoint uses desc_act, so its inputs cannot be split."
     return metadata.spec.cannot_split(ranks)
 

@@ -72,8 +72,8 @@ def test_the_last_blocks_may_be_short(tmp_path):
 @pytest.mark.parametrize(
     ("quantize", "line"),
     [
-        (None, "F8_E4M3 are expanded to bfloat16: 576.0 KiB in the file take 1,152.0 KiB in memory. QUANTIZE"),
-        ("int8", "F8_E4M3 are expanded and rounded again: 576.0 KiB in the file take 585.0 KiB in memory."),
+        (None, "F8_E4M3 are expanded to bfloat16: 590kB in the file take 1.18MB in memory. QUANTIZE"),
+        ("int8", "F8_E4M3 are expanded and rounded again: 590kB in the file take 599kB in memory."),
     ],
 )
 def test_the_cost_is_stated_and_planned(tmp_path, caplog, quantize, line):
@@ -86,11 +86,11 @@ def test_the_cost_is_stated_and_planned(tmp_path, caplog, quantize, line):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (None, "stored as FP8, but config.json has no `quantization_config`"),
+        (None, "stored as F8_E4M3, but with this config.json"),
         ({"quant_method": "fp8"}, "`weight_block_size` is None"),
         ({"quant_method": "fp8", "weight_block_size": [64, 64], "activation_scheme": "static"}, "'static'"),
         ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "weight_scale_inv has shape"),
-        ({"quant_method": "compressed-tensors"}, "only gptq and fp8"),
+        ({"quant_method": "compressed-tensors"}, "only gptq, fp8"),
         ({"quant_method": "fp8", "weight_block_size": [64, 64]}, f"lacks the tensor {DOWN}_scale_inv"),
     ],
 )

@@ -10,7 +10,7 @@ import torch
 import qwlab
 from qwlab import Config, InferenceEngine
 from qwlab.loader import reader
-from qwlab.loader.checkpoint import Entry
+from qwlab.loader.checkpoint import TensorInfo
 from qwlab.loader.formats.gguf.blocks import BLOCK_TYPES, Blocks
 from qwlab.loader.metadata import read_metadata
 from qwlab.ops.quant import QuantWeight
@@ -121,7 +121,7 @@ def test_random_blocks_decode_as_the_gguf_package_decodes_them(name, exact):
     data[..., factors] = halves.view(np.uint8)
     wanted = torch.tensor(gguf.dequantize(data.reshape(64, -1), TYPES[name]))
 
-    entry, stored = Entry(0, 0, data.size, name, (64, 512)), {"weight": torch.tensor(data).view(1, 64, -1)}
+    entry, stored = TensorInfo(0, 0, data.size, name, (64, 512)), {"weight": torch.tensor(data).view(1, 64, -1)}
     assert torch.equal(Blocks(entry, None).decode(stored, range(64), range(512))[0], wanted)
     form = kind.form if exact else kind.form._replace(scale_dtype=torch.float16)
     for columns in (range(512), range(96, 416)):
@@ -148,7 +148,7 @@ def test_the_usual_types_stay_quantised_and_another_is_expanded_at_a_stated_cost
     assert all(isinstance(matrix, QuantWeight) for matrix in kept) and k.dtype == torch.bfloat16
     assert (first.ffn.gate.bits, first.ffn.gate.group) == (first.ffn.up.bits, first.ffn.up.group)
     (line,) = caplog.messages
-    assert "IQ4_XS are expanded to bfloat16: 8.5 KiB in the file take 32.0 KiB in memory" in line
+    assert "IQ4_XS are expanded to bfloat16: 8.70kB in the file take 32.8kB in memory" in line
 
 
 @pytest.mark.parametrize("quantize", [None, "int8"])
@@ -195,6 +195,7 @@ def test_chat_uses_the_files_template_stop_ids_and_sampling(tmp_path):
     assert {tokens[token] for token in metadata.stop_ids} == {"<|endoftext|>", "<|im_end|>", "<|user|>"}
     assert metadata.generation == {"temperature": 0.6, "top_k": 1}
     with engine_for(path) as engine:
+        path.unlink()  # all that is needed has been read
         reply = engine.chat([{"role": "user", "content": "we walk"}], max_new_tokens=6)
         prompt = "<|im_start|>user\nwe walk<|im_end|>\n<|im_start|>assistant\n"
         assert reply.tokens == engine.complete(prompt, max_new_tokens=6, temperature=0).tokens

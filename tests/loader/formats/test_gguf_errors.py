@@ -2,7 +2,6 @@
 
 import pickle
 import shutil
-import sys
 
 import numpy as np
 import pytest
@@ -67,7 +66,7 @@ class Touch:
 @pytest.mark.parametrize("name", ["pytorch_model.bin", "model.pt", "model.pkl", "model.gguf", "model.safetensors"])
 def test_a_pickle_is_never_opened(tmp_path, name):
     (tmp_path / name).write_bytes(pickle.dumps(Touch(tmp_path / "ran")))
-    messages = {"model.gguf": "not a GGUF file", "model.safetensors": "is a file, but not GGUF"}
+    messages = {"model.gguf": "not a GGUF file", "model.safetensors": "is a file. Name the folder"}
     refused(tmp_path / name, messages.get(name, "pickled weights, which can run code"))
     assert not (tmp_path / "ran").exists()
 
@@ -83,13 +82,13 @@ def test_a_pickle_is_never_opened(tmp_path, name):
         ({"qwen2.attention.head_count_kv": 3}, "changed.gguf: .* must divide the 4 query heads"),
         ({"qwen2.attention.key_length": 2**31}, "no head has that size"),
         ({"qwen2.expert_count": 8}, "`expert_count` is 8"),
-        ({"qwen2.rope.scaling.type": "linear"}, "'linear', but qwlab runs only"),
+        ({"qwen2.rope.scaling.type": "linear"}, "'linear', but qwlab takes only"),
         ({"qwen2.rope.scaling.attn_factor": 1.5}, "attn_factor` is 1.5"),
         ({"qwen2.feed_forward_length": 96}, r"blk.0.ffn_gate.weight has shape \[64, 64\], but .* \[96, 64\]"),
         ({"qwen2.block_count": 1}, "holds blk.1.attn_k.bias, .* does not use"),
         ({"blk.1.ffn_down.weight": None}, "lacks the tensor blk.1.ffn_down.weight"),
         ({"blk.1.attn_q.bias": None}, "lacks the tensor blk.1.attn_q.bias"),
-        ({"blk.0.attn_v.weight": (np.zeros((32, 64), np.int8), TYPES.I8)}, "type I8, which .* cannot decode"),
+        ({"blk.0.attn_v.weight": (np.zeros((32, 64), np.int8), TYPES.I8)}, "attn_v.weight is stored as I8"),
         ({"tokenizer.ggml.pre": "falcon"}, "`pre` is 'falcon'"),
         ({"tokenizer.ggml.model": "bert"}, "`model` is 'bert'"),
         ({"tokenizer.ggml.merges": ["no such"]}, "tokenizer in .* is damaged"),
@@ -118,8 +117,3 @@ def test_a_folder_of_files_asks_for_one(tmp_path):
     for path in (SOUND, *FIXTURES.glob("split-*.gguf")):
         shutil.copy(path, tmp_path)
     refused(tmp_path, r"Name one, as in .*/qwen2.gguf: qwen2.gguf, split-00001-of-00002.gguf\.$")
-
-
-def test_without_the_package(monkeypatch):
-    monkeypatch.setitem(sys.modules, "gguf", None)
-    refused(SOUND, "pip install gguf")

@@ -104,10 +104,10 @@ def test_a_dynamic_rule_overrides_symmetry(tmp_path):
 
 def test_settings_may_lie_beside_the_config(tmp_path):
     tiny(tmp_path, sym=False, v2=True)
-    expected = read_metadata(tmp_path).quant
+    expected = read_metadata(tmp_path).scheme
     beside = tmp_path / "quantize_config.json"
     edit_config(tmp_path, lambda config: beside.write_text(json.dumps(config.pop("quantization_config"))))
-    assert read_metadata(tmp_path).quant == expected and expected.v2
+    assert read_metadata(tmp_path).scheme == expected and expected.v2
 
 
 def test_g_idx_decides_the_order_and_equal_orders_fuse(tmp_path):

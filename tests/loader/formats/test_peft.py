@@ -98,7 +98,7 @@ def test_settings_that_cannot_be_honoured(folder, read, settings, message):
         (f"{LAYER}.self_attn.qkv_proj.lora_A.weight", torch.ones(4, 128), "qkv_proj.* matches nothing"),
         ("base_model.model.mtp.layers.3.self_attn.q_proj.lora_A.weight", torch.ones(4, 128), "matches nothing"),
         (f"{QUERY}.lora_A.weight", None, "lacks the tensor .*q_proj.lora_A"),
-        (f"{QUERY}.lora_A.weight", torch.ones(4, 128, dtype=torch.int32), "stored as I32"),
+        (f"{QUERY}.lora_A.weight", torch.ones(4, 128, dtype=torch.int32), "stored as torch.int32"),
         (f"{QUERY}.lora_A.weight", torch.full((4, 128), torch.nan), "q_proj are not finite"),
         (f"{QUERY}.lora_B.weight", torch.full((512, 4), 4e4), "q_proj are not finite in float16"),
     ],
@@ -127,7 +127,7 @@ def test_damaged_foreign_and_missing_files(folder, read, base):
         (b"", "cut off"),
         (data + b"more", "damaged"),
         (b"version https://git-lfs.github.com/spec/v1", "Git LFS"),
-        (b"<html>Not found</html>", "not a safetensors file"),
+        (b"<html>Not found</html>", "damaged"),
         (b"\2\0\0\0\0\0\0\0{}", "no LoRA weights"),
     ):
         (folder / WEIGHTS).write_bytes(contents)
@@ -157,14 +157,14 @@ def test_a_hub_id(saved, read, monkeypatch, tmp_path):
     def model_info(self, repository, timeout):
         if not names:
             raise OSError("no route")
-        return SimpleNamespace(siblings=[SimpleNamespace(rfilename=name) for name in names])
+        return SimpleNamespace(sha="0" * 40, siblings=[SimpleNamespace(rfilename=name) for name in names])
 
-    def download(repository, name, revision=None):
-        asked.append(name)
-        return str(saved / name)
+    def download(repository, allow_patterns):
+        asked.extend(allow_patterns)
+        return str(saved)
 
     monkeypatch.setattr(huggingface_hub.HfApi, "model_info", model_info)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr("qwlab.loader.hub.snapshot_download", download)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     assert identity(read("owner/adapter")) == identity(read(saved))
     names[1] = "adapter_model.bin"

@@ -102,7 +102,7 @@ def test_a_shared_card_keeps_its_limit(cards):
 
 
 def test_act_order_stays_on_one_card_and_says_so(cards, caplog):
-    metadata = replace(HEADLINE, quant=replace(HEADLINE.quant, desc_act=True))
+    metadata = replace(HEADLINE, scheme=replace(HEADLINE.scheme, desc_act=True))
     assert cards(cuda_visible_devices="2,3", metadata=metadata) == [2] and "desc_act" in caplog.text
     with pytest.raises(ConfigError, match="desc_act"):
         cards(tensor_parallel_size=2, metadata=metadata)

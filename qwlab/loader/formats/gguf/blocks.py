@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qwlab.loader.checkpoint import DTYPES, Entry
+from qwlab.loader.checkpoint import DTYPES, TensorInfo
 from qwlab.loader.sources import Form, Source
 from qwlab.ops.quant import Matrix, QuantWeight
 
@@ -112,24 +112,19 @@ BLOCK_TYPES = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass
 class Blocks(Source):
     """A matrix of any ggml type. Output i lies in the file's row `row_order[i]`, and likewise for inputs."""
 
-    entry: Entry
-    target: Form | None  # at least as wide as the type's own; its groups move as wholes under `column_order`
+    entry: TensorInfo
+    form: Form | None = None  # at least as wide as the type's own; its groups move as wholes under `column_order`
     row_order: Tensor | None = None
     column_order: Tensor | None = None
 
-    @property
-    def form(self) -> Form | None:
-        return self.target
+    def __post_init__(self) -> None:
+        self.expanded = None if self.form or self.entry.dtype in DTYPES else self.entry
 
-    @property
-    def expanded(self) -> Entry | None:
-        return None if self.form or self.entry.dtype in DTYPES else self.entry
-
-    def needed(self, rows: range) -> dict[str, Entry]:
+    def needed(self, rows: range) -> dict[str, TensorInfo]:
         first, last = rows[0], rows[-1]
         if self.row_order is not None:
             first, last = map(int, self.row_order[rows.start : rows.stop].aminmax())

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from qwlab.errors import CheckpointError
-from qwlab.loader.checkpoint import Entry
-from qwlab.loader.files import LFS_POINTER, lfs_error
+from qwlab.loader.checkpoint import TensorInfo
+from qwlab.loader.files import first_bytes, refuse_lfs_pointer
 
 MAGIC = b"GGUF"
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
@@ -18,7 +18,7 @@ _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
 class Header:
     paths: tuple[Path, ...]
     values: dict[str, Any] = field(repr=False)
-    entries: dict[str, Entry] = field(repr=False)  # with ggml's names for types, and shapes in torch's order
+    entries: dict[str, TensorInfo] = field(repr=False)  # with ggml's names for types, and shapes in torch's order
 
 
 def part_names(name: str) -> list[str]:
@@ -48,19 +48,13 @@ def read_header(path: Path) -> Header:
     return header
 
 
-def _read_part(path: Path, shard: int) -> tuple[dict[str, Any], dict[str, Entry]]:
-    reader_type = _reader_type()
+def _read_part(path: Path, shard: int) -> tuple[dict[str, Any], dict[str, TensorInfo]]:
+    refuse_lfs_pointer(path)
+    if not MAGIC.startswith((start := first_bytes(path))[:4]):
+        raise CheckpointError(f"{path} is not a GGUF file: it starts with {start[:8]!r}.")
     try:
-        with open(path, "rb") as file:
-            start = file.read(len(LFS_POINTER))
-        if start == LFS_POINTER:
-            raise lfs_error(path)
-        if not MAGIC.startswith(start[:4]):
-            raise CheckpointError(f"{path} is not a GGUF file: it starts with {start[:8]!r}.")
-        reader = reader_type(path)
+        reader = _reader_type()(path)
         values = {key: item.contents() for key, item in reader.fields.items()}
-    except OSError as error:
-        raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
     except (ArithmeticError, LookupError, RecursionError, ValueError, struct.error) as error:
         raise CheckpointError(
             f"{path} ({path.stat().st_size:,} bytes) is cut off, damaged or too new for the gguf package, which says: "
@@ -69,16 +63,13 @@ def _read_part(path: Path, shard: int) -> tuple[dict[str, Any], dict[str, Entry]
     if reader.byte_order != "I":
         raise CheckpointError(f"{path} is big-endian. Convert it with gguf-convert-endian.")
     return values, {
-        t.name: Entry(shard, t.data_offset, t.n_bytes, t.tensor_type.name, tuple(t.shape.tolist()[::-1]))
+        t.name: TensorInfo(shard, t.data_offset, t.n_bytes, t.tensor_type.name, tuple(t.shape.tolist()[::-1]))
         for t in reader.tensors
     }
 
 
 def _reader_type() -> Any:
-    try:
-        from gguf import GGUFReader, GGUFValueType
-    except ImportError as error:
-        raise CheckpointError("Reading GGUF files needs the gguf package: run `pip install gguf`.") from error
+    from gguf import GGUFReader, GGUFValueType
 
     class Reader(GGUFReader):
         """The package makes numpy arrays for each element of a list, which is slow for a vocabulary. This does not."""

@@ -1,18 +1,16 @@
 """Finds a spec's tensors under llama.cpp's names, and undoes what its converter did to their order and values."""
 
 import math
-import re
 from itertools import accumulate, pairwise
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from qwlab.errors import CheckpointError
-from qwlab.loader.checkpoint import Entry
+from qwlab.loader.checkpoint import TensorInfo, Unclaimed
 from qwlab.loader.formats.gguf.blocks import BLOCK_TYPES, Blocks
 from qwlab.loader.formats.gguf.header import Header
-from qwlab.loader.inventory import FLOATS, Inventory, Stored
+from qwlab.loader.inventory import Inventory, Linear
 from qwlab.loader.layout import Layout, Shape, model_layout
 from qwlab.loader.sources import Form
 from qwlab.spec import ModelSpec
@@ -31,8 +29,10 @@ class GgufInventory(Inventory):
     def __init__(self, header: Header, spec: ModelSpec, *, exact: bool) -> None:
         import gguf
 
-        super().__init__(header.paths[0], header.entries, "GGUF header")
-        self._spec, self._exact, self._decodable = spec, exact, {*FLOATS, *BLOCK_TYPES}
+        self.paths, self.left = list(header.paths), Unclaimed(header.entries, header.paths[0], "GGUF header")
+        self.tensors, self.linears, self.experts = {}, {}, {}
+        self._spec, self._exact = spec, exact
+        self._decodable = ("F16", "F32", "F64", *(kind.name for kind in gguf.quants._type_traits))
         architecture = header.values["general.architecture"]
         self._names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], len(spec.blocks))
 
@@ -40,12 +40,12 @@ class GgufInventory(Inventory):
         for index in range(len(spec.blocks)):
             self._part_joined(index, layout)
         # No setting tells of biases, so one that any block has is expected in all.
-        self._biased = {name.split(".")[-2] for name in self._left if name.endswith(".bias")}
+        self._biased = {name.split(".")[-2] for name in self.left if name.endswith(".bias")}
 
         table = self._matrix("token_embd.weight", layout.tensors.pop("embed_tokens.weight"))
-        self.embedding = Stored("token_embd", Blocks(table, None), None)
+        self.embedding = Linear("token_embd", Blocks(table))
         for name, shape in layout.tensors.items():
-            self.tensors[name] = self._take(self._name(name.replace("dt_bias", "dt_proj.bias")), shape, FLOATS)
+            self.tensors[name] = self.left.take(self._name(name.replace("dt_bias", "dt_proj.bias")), shape)
         for name, shape in layout.linears.items():
             self.linears[name] = self._linear(name, shape)
         for name, shape in layout.experts.items():
@@ -57,7 +57,7 @@ class GgufInventory(Inventory):
                 self.experts[name] = _each_expert(stored, stack, range(shape[1]), self._form(stack))
 
         drafts = range(len(spec.blocks), header.values[f"{architecture}.block_count"])
-        self._refuse_the_rest(re.compile("|".join([r"rope_freqs\.", *(rf"blk\.{index}\." for index in drafts)])), spec)
+        self.left.refuse_all_but("|".join([r"rope_freqs\.", *(rf"blk\.{index}\." for index in drafts)]), spec.family)
 
     def restore(self, name: str, tensor: Tensor) -> Tensor:
         order = self._row_order(name)
@@ -69,12 +69,12 @@ class GgufInventory(Inventory):
             modules = [f"layers.{block}.{part}" for part in parts]
             for suffix in ("weight", "bias"):
                 name = f"blk.{block}.{joined}.{suffix}"
-                if name in self._left and modules[0] in layout.linears:
+                if name in self.left and modules[0] in layout.linears:
                     ends = [0, *accumulate(layout.linears[module][0] for module in modules)]
                     shape = (ends[-1], self._spec.hidden_size) if suffix == "weight" else (ends[-1],)
                     entry = self._matrix(name, shape)
                     for module, rows in zip(modules, pairwise(ends), strict=True):
-                        self._left[f"{self._name(module)}.{suffix}"] = entry.rows(*rows)
+                        self.left[f"{self._name(module)}.{suffix}"] = entry.rows(*rows)
 
     def _name(self, name: str) -> str:
         stored = self._names.get_name(name if name.startswith("lm_head") else f"model.{name}", (".weight", ".bias"))
@@ -82,49 +82,31 @@ class GgufInventory(Inventory):
             raise CheckpointError(f"This gguf package has no name for {name}. Run `pip install --upgrade gguf`.")
         return stored
 
-    def _take(self, name: str, shape: Shape, dtypes: tuple[str, ...]) -> Entry:
-        """The converter drops axes of length one."""
-        entry = self._left.get(name)
-        if entry and [size for size in entry.shape if size != 1] == [size for size in shape if size != 1]:
-            self._left[name] = entry._replace(shape=shape)
-        return super()._take(name, shape, dtypes)
+    def _matrix(self, name: str, shape: Shape) -> TensorInfo:
+        return self.left.take(name, shape, self._decodable)
 
-    def _matrix(self, name: str, shape: Shape) -> Entry:
-        if (entry := self._left.get(name)) and entry.dtype not in self._decodable:
-            import gguf
-
-            kind = gguf.GGMLQuantizationType[entry.dtype]
-            try:
-                gguf.dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
-            except NotImplementedError:
-                raise CheckpointError(
-                    f"{name} is of type {entry.dtype}, which the gguf package cannot decode."
-                ) from None
-            self._decodable.add(entry.dtype)
-        return self._take(name, shape, tuple(self._decodable))
-
-    def _form(self, entry: Entry) -> Form | None:
+    def _form(self, entry: TensorInfo) -> Form | None:
         if entry.dtype not in BLOCK_TYPES:
             return None
         form = BLOCK_TYPES[entry.dtype].form
         return form if self._exact else form._replace(scale_dtype=torch.float16)
 
-    def _linear(self, module: str, shape: Shape) -> Stored:
+    def _linear(self, module: str, shape: Shape) -> Linear:
         name, rows, columns = self._name(module), self._row_order(module), None
         entry = self._matrix(f"{name}.weight", shape)
         form = self._form(entry)
         if module.endswith("linear_attn.out_proj") and (delta := self._spec.delta):
             columns, group = self._value_order(delta.value_dim), math.gcd(form.group if form else 1, delta.value_dim)
             form = form._replace(group=group) if form and group >= min(form.group, 32) else None
-        bias = self._take(f"{name}.bias", shape[:1], FLOATS) if name.rpartition(".")[2] in self._biased else None
-        return Stored(name, Blocks(entry, form, rows, columns), bias, rows)
+        bias = self.left.take(f"{name}.bias", shape[:1]) if name.rpartition(".")[2] in self._biased else None
+        return Linear(name, Blocks(entry, form, rows, columns), bias, rows if bias else None)
 
-    def _gate_and_up(self, pattern: str, shape: Shape) -> tuple[list[Stored], list[Stored]]:
+    def _gate_and_up(self, pattern: str, shape: Shape) -> tuple[list[Linear], list[Linear]]:
         """One kernel reads both, so if their types differ they take a form that holds either."""
         count, width, hidden = shape
         names = [self._name(pattern.replace("{}.gate", kind) + ".weight") for kind in ("gate", "up")]
         joined = names[0].replace("gate", "gate_up")
-        if joined in self._left:
+        if joined in self.left:
             names, stacks, start = [joined] * 2, [self._matrix(joined, (count, 2 * width, hidden))] * 2, width
         else:
             stacks, start = [self._matrix(name, shape) for name in names], 0
@@ -163,6 +145,6 @@ class GgufInventory(Inventory):
         return stored.view(-1, delta.key_heads, size).transpose(0, 1).flatten()
 
 
-def _each_expert(name: str, stack: Entry, rows: range, form: Form | None) -> list[Stored]:
+def _each_expert(name: str, stack: TensorInfo, rows: range, form: Form | None) -> list[Linear]:
     entries = (stack.item(expert).rows(rows.start, rows.stop) for expert in range(stack.shape[0]))
-    return [Stored(name, Blocks(entry, form), None) for entry in entries]
+    return [Linear(name, Blocks(entry, form)) for entry in entries]

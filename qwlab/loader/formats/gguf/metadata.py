@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from qwlab.errors import CheckpointError
-from qwlab.fields import Fields
 from qwlab.loader.configs import Metadata
 from qwlab.loader.families import read_spec
+from qwlab.loader.fields import Fields
 from qwlab.loader.formats.gguf.header import Header, read_header
 from qwlab.loader.formats.gguf.inventory import GgufInventory
 from qwlab.loader.formats.gguf.tokenizer import GgufTokenizer, stop_ids
@@ -89,7 +89,7 @@ def read_gguf_metadata(path: Path) -> GgufMetadata:
     sampling = {name: header.values.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()}
     generation = {name: round(value, 6) for name, value in sampling.items() if isinstance(value, int | float)}
     forms = {name: module.weight.form for name, module in modules.items()}
-    return GgufMetadata(spec, generation, stop_ids(header), None, biased, "", header=header, forms=forms)
+    return GgufMetadata(spec, generation, stop_ids(header), biased, "", header=header, forms=forms)
 
 
 def _read_spec(header: Header) -> ModelSpec:

@@ -4,7 +4,7 @@ from functools import cached_property
 from typing import Any
 
 from qwlab.errors import CheckpointError
-from qwlab.fields import Fields
+from qwlab.loader.fields import Fields
 from qwlab.loader.formats.gguf.header import Header
 from qwlab.text.tokenizer import Tokenizer
 

@@ -1,12 +1,13 @@
 """Typed reads of a checkpoint's JSON settings, so that a bad field is named rather than met later as a TypeError."""
 
-import logging
 import math
+import re
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, TypeVar
 
+from qwlab.checks import nearest
 from qwlab.errors import CheckpointError
+from qwlab.textfile import warn_once
 
 T = TypeVar("T")
 
@@ -21,10 +22,10 @@ class Fields:
     def has(self, key: str) -> bool:
         if self.values.get(key) is not None:
             return True
-        for name in self.values:
-            if name != key and _is_slip(name.lower().replace("-", "_"), key):
-                # Only a warning, since these files hold many keys of other programs.
-                warn_once(f"{self.where} has `{name}`, which is not read; did you mean `{key}`?")
+        spelt = {name.lower().replace("-", "_"): name for name in self.values if name != key}
+        if slip := nearest(key, spelt, 0.93):  # any lower, and eos_token_id would pass for eot_token_id
+            # Only a warning, since these files hold many keys of other programs.
+            warn_once(f"{self.where} has `{spelt[slip]}`, which is not read; did you mean `{key}`?")
         return False
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
@@ -47,21 +48,21 @@ class Fields:
         self.require(0 < value < math.inf, key, "it must be positive and finite")
         return value
 
+    def choice(self, key: str, known: tuple[str, ...]) -> str:
+        """The first is the default."""
+        value = self.get(key, str, known[0]).lower()
+        self.require(value in known, key, f"qwlab takes only {', '.join(known)}")
+        return value
+
+    def pattern(self, source: str) -> re.Pattern[str]:
+        try:
+            return re.compile(source)
+        except re.error as error:
+            raise CheckpointError(f"{self.where}: {source!r} is not a regular expression: {error}.") from None
+
     def section(self, key: str) -> "Fields":
         return Fields(self.get(key, dict, {}), f"{self.where} ({key})")
 
     def require(self, condition: bool, key: str, reason: str) -> None:
         if not condition:
             raise CheckpointError(f"{self.where}: `{key}` is {self.values.get(key)!r}, but {reason}.")
-
-
-def _is_slip(name: str, key: str) -> bool:
-    """A letter too many, too few or out of place. A wrong one does not count: eos_token_id is beside eot_token_id."""
-    short, long = sorted((name, key), key=len)
-    one_more = len(short) > 4 and any(long[:at] + long[at + 1 :] == short for at in range(len(long)))
-    return one_more or sorted(name) == sorted(key)
-
-
-@cache
-def warn_once(message: str) -> None:
-    logging.getLogger("qwlab").warning("%s", message)
