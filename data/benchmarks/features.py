@@ -5,7 +5,6 @@
 
 import sys
 import time
-from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from qwlab import Config, InferenceEngine, Probe
@@ -63,21 +62,27 @@ def widget_rows(engine):
     widgets.close_all()
 
 
+def all_rows(engine):
+    yield through_generate(engine, GREEDY, "backing off")
+    for how in ("always", "never"):
+        engine.runtime.drafting = how
+        for case in (GREEDY, SAMPLED):
+            yield through_generate(engine, case, f"{how} drafting")
+    yield from probe_rows(engine)
+    yield from widget_rows(engine)
+    with TemporaryDirectory() as folder:
+        engine.add_adapter("random", write_random_adapter(folder, engine.folder, rank=16))
+    yield through_generate(engine, GREEDY, "rank-16 adapter", adapter="random")
+
+
 def main(model, output):
     config = Config(model_path=model, speculation="mtp", prefix_cache=False, max_gpu_memory_gb=48, env_file=False)
     started = time.perf_counter()
     with InferenceEngine(config) as engine:
-        result = bench.Benchmark(bench.setup_of(engine, REPEATS, started), [], {})
-        result.rows.append(through_generate(engine, GREEDY, "backing off"))
-        for how in ("always", "never"):
-            engine.runtime.drafting = how
-            result.rows.extend(through_generate(engine, case, f"{how} drafting") for case in (GREEDY, SAMPLED))
-        result.rows.extend([*probe_rows(engine), *widget_rows(engine)])
-        with TemporaryDirectory() as folder:
-            engine.add_adapter("random", write_random_adapter(folder, engine.folder, rank=16))
-        result.rows.append(through_generate(engine, GREEDY, "rank-16 adapter", adapter="random"))
-    result.save(Path(output))
+        result = bench.Benchmark.begin(engine, REPEATS, started)
+        result.collect(all_rows(engine), output)
     print(result)
+    result.save(output)
 
 
 if __name__ == "__main__":

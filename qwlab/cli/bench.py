@@ -29,6 +29,11 @@ def run(config: Config, args: Namespace) -> int:
         raise RequestError(f"--output {args.output} is a folder. Name a file.")
 
     from qwlab.lab.bench import run_bench
+    from qwlab.lab.stored import SaveError
 
-    say(run_bench(config, cases=args.cases, repeats=args.repeats, profile=args.profile, output=args.output))
+    try:
+        say(run_bench(config, cases=args.cases, repeats=args.repeats, profile=args.profile, output=args.output))
+    except SaveError as error:
+        say(error.result)
+        raise
     return 0

@@ -23,4 +23,4 @@ def describe_engine(engine: InferenceEngine) -> str:
 
 
 def count(n: int, noun: str) -> str:
-    return f"{n:,} {noun}{'s' * (n != 1)}"
+    return f"1 {noun}" if n == 1 else f"{n:,} {noun}s"

@@ -56,9 +56,6 @@ class DraftStudy(Stored):
         replies = f"{count(self.prompts, 'prompt')}, one at a time, and {self.new_tokens} new tokens for each"
         return f"{self.conditions.line}.\n{replies}, with backing off disabled."
 
-    def records(self) -> Table:
-        return self.runs
-
     def shown(self) -> Table:
         return [{name.replace("_", " "): "" if v is None else v for name, v in run.items()} for run in self.runs]
 

@@ -16,10 +16,8 @@ __all__ = ["replies_frame", "tokens_frame"]
 
 def replies_frame(replies: Sequence[Completion] | Mapping[str, Completion]) -> pandas.DataFrame:
     """A row for each reply, with its counts and timings. A mapping's keys become the index."""
-    named = dict(
-        replies if isinstance(replies, Mapping) else enumerate(replies if isinstance(replies, Sequence) else ())
-    )
-    if not named or not all(isinstance(reply, Completion) for reply in named.values()):
+    named = dict(enumerate(replies)) if isinstance(replies, Sequence) else replies
+    if not (isinstance(named, Mapping) and named and all(isinstance(reply, Completion) for reply in named.values())):
         raise RequestError("Give a list of Completions, or a dict of them by name.")
     rows = [
         {name: getattr(reply, name) for name in ("text", "finish_reason", "prompt_tokens", "cached_tokens")}

@@ -9,16 +9,19 @@ import itertools
 import os
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from qwlab.checks import whole
 from qwlab.config import Config
 from qwlab.engine.engine import InferenceEngine
 from qwlab.errors import QwlabError
 from qwlab.lab import bench
 from qwlab.lab.bench import Benchmark, Case
+from qwlab.lab.stored import Conditions, Table
 from qwlab.loader.hub import locate
 from qwlab.loader.metadata import read_metadata
 
@@ -26,8 +29,9 @@ from qwlab.loader.metadata import read_metadata
 Runner = Callable[[list[list[int]], Case], list[tuple[float, list[int]]]]
 
 
-def start_vllm(folder: Path, hybrid: bool) -> tuple[Runner, dict[str, Any]]:
+def start_vllm(name: str, folder: Path, hybrid: bool) -> tuple[Runner, Benchmark]:
     """vLLM in this process with its defaults, but for no prefix cache and no text. It makes its own random weights."""
+    started = time.perf_counter()
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1")
     if not (flashinfer := bool(importlib.util.find_spec("flashinfer"))):
         print("FlashInfer is absent, so vLLM will sample without it, which may be slower.")
@@ -43,21 +47,22 @@ def start_vllm(folder: Path, hybrid: bool) -> tuple[Runner, dict[str, Any]]:
     if hybrid:
         settings |= {"language_model_only": True, "gdn_prefill_backend": "triton", "max_num_batched_tokens": 16_384}
     quiet = {"skip_tokenizer_init": True, "enable_prefix_caching": False, "disable_log_stats": True}
-    engine, names = vllm.LLM(str(folder), load_format="dummy", **quiet, **settings).llm_engine, itertools.count()
+    engine, ids = vllm.LLM(str(folder), load_format="dummy", **quiet, **settings).llm_engine, itertools.count()
 
     def run(prompts: list[list[int]], case: Case) -> list[tuple[float, list[int]]]:
         style = bench.SAMPLED if case.sampled else {"temperature": 0}
         sampling = vllm.SamplingParams(max_tokens=case.new, ignore_eos=True, detokenize=False, **style)
         for prompt in prompts:
-            engine.add_request(str(next(names)), {"prompt_token_ids": prompt}, sampling)
+            engine.add_request(str(next(ids)), {"prompt_token_ids": prompt}, sampling)
         lengths, steps = {}, []
         while engine.has_unfinished_requests():
             lengths.update({reply.request_id: len(reply.outputs[0].token_ids) for reply in engine.step()})
             steps.append((time.perf_counter(), list(lengths.values())))
         return steps
 
-    facts = {"kernels": f"vLLM {vllm.__version__}", "weights": "random", "dtype": "bfloat16", "settings": settings}
-    return run, facts | {"device": torch.cuda.get_device_name(), "flashinfer": flashinfer}
+    setup = {"ready_s": round(time.perf_counter() - started, 2), "settings": settings, "flashinfer": flashinfer}
+    conditions = Conditions.now(name, folder, torch.cuda.get_device_name(), "bfloat16", f"vLLM {vllm.__version__}")
+    return run, Benchmark(replace(conditions, weights="random"), setup, [], {})
 
 
 @torch.no_grad()
@@ -72,7 +77,7 @@ def _random_weight(weight: torch.Tensor, *_: object, **__: object) -> None:
         weight.random_(-(2**31), 2**31 - 1)
 
 
-def start_transformers(folder: Path, hybrid: bool) -> tuple[Runner, dict[str, Any]]:
+def start_transformers(name: str, folder: Path) -> tuple[Runner, Benchmark]:
     """`generate` on the CPU in fp32, with torch's default number of threads."""
     import transformers
 
@@ -89,7 +94,8 @@ def start_transformers(folder: Path, hybrid: bool) -> tuple[Runner, dict[str, An
         model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, stopping_criteria=[note], **lengths)
         return steps
 
-    return run, {"kernels": f"transformers {transformers.__version__}", "dtype": "float32", "device": "cpu"}
+    conditions = Conditions.now(name, folder, "cpu", "float32", f"transformers {transformers.__version__}")
+    return run, Benchmark(conditions, {}, [], {})
 
 
 def time_peer(run: Runner, case: Case, repeats: int, vocab_size: int) -> dict[str, Any]:
@@ -102,7 +108,7 @@ def time_peer(run: Runner, case: Case, repeats: int, vocab_size: int) -> dict[st
     return bench.row_of(case, runs)
 
 
-def take_turns(run: Runner, folder: Path, case: Case, repeats: int) -> list[dict[str, Any]]:
+def take_turns(run: Runner, folder: Path, case: Case, repeats: int) -> Table:
     """Rows for qwlab and the peer on the CPU, whose speed drifts too much for separate runs to be compared."""
     runs: dict[str, list[dict[str, float]]] = {"qwlab": [], "transformers": []}
     config = Config(model_path=str(folder), device="cpu", dtype="float32", prefix_cache=False, env_file=False)
@@ -113,6 +119,21 @@ def take_turns(run: Runner, folder: Path, case: Case, repeats: int) -> list[dict
     return [{"engine": name, **bench.row_of(case, each)} for name, each in runs.items()]
 
 
+def time_cases(peer: str, model: str, names: list[str], repeats: int, output: Path) -> Benchmark:
+    on_gpu = peer == "vllm"
+    folder = locate(model, weights=not on_gpu)
+    spec = read_metadata(folder).spec
+    cases = [bench.parse_case(name) for name in names or bench.default_cases(spec, on_gpu)]
+    run, result = start_vllm(model, folder, spec.delta is not None) if on_gpu else start_transformers(model, folder)
+    result.setup["repeats"] = repeats
+    for warm_up in ("1x1024+16", "4x300+16") if on_gpu else ("1x16+4",):
+        time_peer(run, bench.parse_case(warm_up), 1, spec.vocab_size)
+    for case in cases:
+        rows = [time_peer(run, case, repeats, spec.vocab_size)] if on_gpu else take_turns(run, folder, case, repeats)
+        result.collect(rows, output)
+    return result
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m qwlab.lab.peers", description="Time another engine.")
     parser.add_argument("peer", choices=["vllm", "transformers"])
@@ -120,28 +141,13 @@ def main() -> None:
     parser.add_argument("output", type=Path)
     parser.add_argument("cases", nargs="*")
     parser.add_argument("--repeats", type=int, default=3)
-    arguments = parser.parse_args()
+    args = parser.parse_args()
     try:
-        folder, on_gpu = locate(arguments.model, weights=arguments.peer != "vllm"), arguments.peer == "vllm"
-        spec = read_metadata(folder).spec
-        cases = list(map(bench.parse_case, arguments.cases or bench.default_cases(spec, on_gpu)))
+        result = time_cases(args.peer, args.model, args.cases, whole("--repeats", args.repeats, 1), args.output)
+        print(result)
+        result.save(args.output)
     except QwlabError as error:
         parser.exit(1, f"{error}\n")
-    started = time.perf_counter()
-    run, facts = (start_vllm if on_gpu else start_transformers)(folder, spec.delta is not None)
-    if on_gpu:
-        facts["ready_s"] = round(time.perf_counter() - started, 2)
-    setup = bench.describe(arguments.model, folder, arguments.repeats) | facts
-    for warm_up in ("1x1024+16", "4x300+16") if on_gpu else ("1x16+4",):
-        time_peer(run, bench.parse_case(warm_up), 1, spec.vocab_size)
-    result = Benchmark(setup, [], {})
-    for case in cases:
-        if on_gpu:
-            result.rows.append(time_peer(run, case, arguments.repeats, spec.vocab_size))
-        else:
-            result.rows.extend(take_turns(run, folder, case, arguments.repeats))
-        result.save(arguments.output)
-    print(result)
 
 
 if __name__ == "__main__":

@@ -45,9 +45,6 @@ class Answers(Stored):
 
     replies: Table
 
-    def records(self) -> Table:
-        return self.replies
-
     def shown(self) -> Table:
         return [{name: repr(reply[name][:60]) for name in ("prompt", "text")} for reply in self.replies]
 
@@ -71,9 +68,6 @@ class Agreement(Stored):
 
     def headline(self) -> str:
         return f"{self.conditions.line}.\nCompared with {count(self.other_ranks, 'rank')} on {self.other_machine}."
-
-    def records(self) -> Table:
-        return self.replies
 
     def shown(self) -> Table:
         return [

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from qwlab.checks import whole
 from qwlab.config import Config
 from qwlab.engine.engine import InferenceEngine
 from qwlab.errors import BudgetError, ConfigError, RequestError
@@ -32,8 +33,7 @@ def generate(
         raise ConfigError('Ray is not installed: pip install "qwlab[ray]".') from None
     if not isinstance(dataset, ray.data.Dataset):
         raise RequestError(f"Expected a Ray data set, not {type(dataset).__name__}: try ray.data.from_items(...).")
-    if type(actors) is not int or type(batch_size) is not int or min(actors, batch_size) < 1:
-        raise RequestError("actors and batch_size must be whole numbers, 1 or more.")
+    actors, batch_size = whole("actors", actors, 1), whole("batch_size", batch_size, 1)
     names = dataset.columns() or []
     if column not in names:
         raise RequestError(f"The data set has no column {column!r}, only {names}. Name its prompts with column=.")
@@ -50,7 +50,7 @@ def generate(
         batch_size=batch_size,
         batch_format="pyarrow",
         num_cpus=ranks,
-        num_gpus=ranks * on_gpu,
+        num_gpus=ranks if on_gpu else 0,
     )
 
 
@@ -66,9 +66,8 @@ class _Actor:
         # Stated, or a batch with no errors would get another schema than a batch with some.
         kinds = {"tokens": pa.list_(pa.int32()), "logprobs": pa.list_(pa.float32())}
         for name in COLUMNS:
-            table = table.append_column(
-                name, pa.array([each.get(name) for each in answers], kinds.get(name, pa.string()))
-            )
+            values = pa.array([each.get(name) for each in answers], kinds.get(name, pa.string()))
+            table = table.append_column(name, values)
         return table
 
     def _answer(self, prompts: list[Any]) -> list[dict[str, Any]]:

@@ -21,7 +21,7 @@ SETTINGS = {"max_gpu_memory_gb": 48, "max_num_seqs": 64, "block_size": 16, "spec
 
 
 def record(config: Config, folder: Path, lengths: list[int]) -> None:
-    """Loads the model once. Each file is written as soon as it is measured."""
+    """Loads the model once. Each result is printed and saved as soon as it is measured."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -30,9 +30,12 @@ def record(config: Config, folder: Path, lengths: list[int]) -> None:
     pages = longest * 21 // 20 // config.block_size + 1
     engine = InferenceEngine(config.replace(max_sequence_length=longest, num_gpu_blocks=pages))
 
-    def save(result: Stored, name: str) -> None:
-        result.save(folder / name)
+    results: dict[Path, Stored] = {}
+
+    def keep(result: Stored, name: str) -> None:
         print(f"{name}, after {time.perf_counter() - started:.1f} s\n{result!r}\n", flush=True)
+        results[folder / name] = result
+        result.save_so_far(folder / name)
 
     gauge = Gauge(engine)
     with engine:
@@ -40,11 +43,13 @@ def record(config: Config, folder: Path, lengths: list[int]) -> None:
         print(f"Loaded after {time.perf_counter() - started:.1f} s", flush=True)
         engine.batch(crowd(engine, seed=0), progress=False, seed=0)
         gauge.note("pool overfilled")
-        save(Recording.of(engine), "watermarks.json")
-        save(profile_context(engine, lengths), "context.json")
+        keep(Recording.of(engine), "watermarks.json")
+        keep(profile_context(engine, lengths), "context.json")
         gauge.note(f"{max(lengths):,} tokens profiled")
     gauge.note("closed")
-    save(gauge.footprint(), "footprint.json")
+    keep(gauge.footprint(), "footprint.json")
+    for path, result in results.items():
+        result.save(path)
 
 
 def main() -> None:

@@ -13,6 +13,7 @@ import string
 import tempfile
 import time
 from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -21,18 +22,19 @@ from qwlab.config import Config
 from qwlab.engine.engine import InferenceEngine
 from qwlab.engine.planning import find_model
 from qwlab.errors import EngineError, QwlabError
-from qwlab.lab.bench import Benchmark, Case, parse_case, setup_of
+from qwlab.lab.bench import Benchmark, Case, parse_case
+from qwlab.lab.stored import MARKER
+from qwlab.loader.metadata import read_metadata
 from qwlab.text.chat import render_chat
 
 CASES = ("1x128+512", "32x128+256")
 GREEDY = {"temperature": 0, "ignore_eos": True}
 
-Chat = list[dict[str, str]]
+Messages = list[dict[str, str]]
 
 
-def time_serving(engine: InferenceEngine, cases: list[Case], repeats: int) -> list[dict[str, Any]]:
+def time_serving(engine: InferenceEngine, cases: list[Case], repeats: int) -> Iterator[dict[str, Any]]:
     """Both rates are new tokens over the time from the first request to the last token. The two take turns."""
-    rows = []
     with engine.serve(port=0) as server, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as clients:
         for case in cases:
             draw, runs = random.Random(case.name), []
@@ -42,18 +44,17 @@ def time_serving(engine: InferenceEngine, cases: list[Case], repeats: int) -> li
                 served = clients.submit(_ask_all, f"{server.base_url}/chat/completions", chats, new).result()
                 runs.append({"engine_tokens_per_s": alone, **served, "share": served["served_tokens_per_s"] / alone})
             medians = {name: round(statistics.median(run[name] for run in runs[1:]), 3) for name in runs[0]}
-            rows.append({"case": case.name, **medians, "runs": runs[1:]})
-    return rows
+            yield {"case": case.name, **medians, "runs": runs[1:]}
 
 
-def _chat(engine: InferenceEngine, length: int, draw: random.Random) -> Chat:
+def _chat(engine: InferenceEngine, length: int, draw: random.Random) -> Messages:
     """Random letters that come to about `length` tokens."""
     letters = engine.tokenizer.encode("".join(draw.choices(string.ascii_letters + " " * 10, k=4 * length)), False)
     frame = len(render_chat(engine.tokenizer, [{"role": "user", "content": ""}]).tokens)
     return [{"role": "user", "content": engine.tokenizer.decode(letters[: max(length - frame, 1)])}]
 
 
-def _generate(engine: InferenceEngine, chats: list[Chat], new: int) -> float:
+def _generate(engine: InferenceEngine, chats: list[Messages], new: int) -> float:
     prompts = [render_chat(engine.tokenizer, chat).tokens for chat in chats]
     started = time.perf_counter()
     ids = [engine.create_sequence(prompt) for prompt in prompts]
@@ -65,10 +66,10 @@ def _generate(engine: InferenceEngine, chats: list[Chat], new: int) -> float:
     return len(chats) * new / seconds
 
 
-def _ask_all(url: str, chats: list[Chat], new: int) -> dict[str, float]:
+def _ask_all(url: str, chats: list[Messages], new: int) -> dict[str, float]:
     import aiohttp
 
-    async def ask(session: aiohttp.ClientSession, chat: Chat) -> tuple[int, int]:
+    async def ask(session: aiohttp.ClientSession, chat: Messages) -> tuple[int, int]:
         body = {"messages": chat, "max_tokens": new, "stream": True, "stream_options": {"include_usage": True}}
         events = characters = tokens = 0
         async with session.post(url, json=body | GREEDY) as response:
@@ -98,11 +99,6 @@ def _ask_all(url: str, chats: list[Chat], new: int) -> dict[str, float]:
 
 def with_full_vocabulary(folder: Path, view: Path) -> Path:
     """A random checkpoint spells only its first few ids. This view of it has a word for each, so replies have text."""
-    from qwlab.lab.synthetic import MARKER
-    from qwlab.loader.metadata import read_metadata
-
-    if not (folder / MARKER).exists():
-        return folder
     view.mkdir()
     for path in folder.iterdir():
         if path.name != "tokenizer.json":
@@ -128,11 +124,12 @@ def main() -> None:
             parser.error("it takes one repeat or more, and greedy cases only")
         config = Config(model_path=arguments.model, prefix_cache=False, speculation="off")
         with tempfile.TemporaryDirectory() as scratch:
-            name, folder = find_model(config, weights=True)
-            folder = with_full_vocabulary(folder, Path(scratch, folder.resolve().name))
-            with InferenceEngine(config.replace(model_path=str(folder))) as engine:
-                setup = setup_of(engine, arguments.repeats, started) | {"model": Path(name).name}
-                result = Benchmark(setup, time_serving(engine, cases, arguments.repeats), {})
+            folder = find_model(config, weights=True)[1]
+            if (folder / MARKER).exists():
+                config.model_path = str(with_full_vocabulary(folder, Path(scratch, folder.resolve().name)))
+            with InferenceEngine(config) as engine:
+                result = Benchmark.begin(engine, arguments.repeats, started)
+                result.collect(time_serving(engine, cases, arguments.repeats), arguments.output)
         print(result)
         if arguments.output:
             result.save(arguments.output)

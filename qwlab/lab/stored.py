@@ -1,24 +1,26 @@
-"""Measurements that carry their conditions, and can be saved and drawn again without the machine that made them."""
+"""Results that carry their conditions, and can be saved and drawn again without the machine that made them.
+
+It does not import torch at the top, since the benchmark counts that import in the time to start.
+"""
 
 import datetime
 import json
+import logging
+import os
 import platform
 import re
+from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Self
-
-import torch
+from typing import Any, ClassVar, Self
 
 from qwlab.engine.engine import InferenceEngine
 from qwlab.errors import ConfigError
 from qwlab.lab.describe import count
-from qwlab.lab.result_files import reading, write_whole
-from qwlab.lab.synthetic import MARKER
 from qwlab.report import Report
 
-VERSION = 1
+MARKER = "random_weights.json"  # a checkpoint with this file has random weights
 
 Table = list[dict[str, Any]]
 
@@ -39,22 +41,24 @@ class Conditions:
         engine.memory()  # raises unless the engine is ready
         status, folder = engine.status(), engine.folder
         assert folder and status.device and status.dtype and status.kernels
-        card = re.fullmatch(r"[^(]*\(([^()]*)\)", status.device)
+        return cls.now(status.model, folder, status.device, status.dtype, status.kernels, str(status.speculation))
+
+    @classmethod
+    def now(cls, model: str, folder: Path, device: str, dtype: str, kernels: str, speculation: str = "off") -> Self:
+        import torch
+
         versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
-        return cls(
-            Path(status.model).resolve().name if Path(status.model).is_dir() else status.model,
-            "random" if (folder / MARKER).exists() else "real",
-            card[1] if card else re.sub("^cpu", lambda _: _processor(), status.device),
-            status.dtype,
-            status.kernels,
-            datetime.date.today().isoformat(),
-            versions | ({"triton": metadata.version("triton")} if status.kernels == "triton" else {}),
-            str(status.speculation),
-        )
+        with suppress(metadata.PackageNotFoundError):
+            versions["triton"] = metadata.version("triton")
+        if (device := _without_index(device)).startswith("cpu"):
+            device = f"{_processor()} CPU ({count(torch.get_num_threads(), 'thread')}){device.removeprefix('cpu')}"
+        name = Path(model).resolve().name if Path(model).is_dir() else model
+        weights = "random" if (folder / MARKER).exists() else "real"
+        return cls(name, weights, device, dtype, kernels, datetime.date.today().isoformat(), versions, speculation)
 
     def __str__(self) -> str:
-        random = " (random weights)" * (self.weights == "random")
-        drafts = f", {self.speculation} drafts" * (self.speculation != "off")
+        random = " (random weights)" if self.weights == "random" else ""
+        drafts = "" if self.speculation == "off" else f", {self.speculation} drafts"
         return f"{self.model}{random}, {self.dtype}, {self.kernels} ops{drafts}\n{self.machine}"
 
     @property
@@ -62,45 +66,92 @@ class Conditions:
         return str(self).replace("\n", ", on ")
 
 
+class SaveError(ConfigError):
+    """A result could not be written. It is kept as `result`, and a traceback shows it."""
+
+    result: "Stored"
+
+
 @dataclass(frozen=True, repr=False)
 class Stored(Report):
-    """A subclass adds fields of plain values. Those that are lists are tables, and are saved a row a line."""
+    """A subclass adds fields of plain values. Those that are lists are tables, and the first is the one shown."""
 
+    version: ClassVar[int] = 2  # of the file
     conditions: Conditions
 
     def headline(self) -> str:
         return f"{self.conditions.line}."
 
+    def records(self) -> Table:
+        return next(value for value in vars(self).values() if isinstance(value, list))
+
     def save(self, path: Path | str) -> None:
-        content = {"version": VERSION, "kind": type(self).__name__} | asdict(self)
-        lines = [f"{json.dumps(name)}: {_dump(value)}" for name, value in content.items()]
-        write_whole(path, "{\n" + ",\n".join(lines) + "\n}\n")
+        """As JSON. A full disk or an interrupt leaves the old file as it was."""
+        content = {"version": self.version, "kind": type(self).__name__} | asdict(self)
+        text, target = json.dumps(content, indent=1) + "\n", Path(os.path.expanduser(path))
+        partial = Path(f"{target.resolve()}.partial")
+        try:
+            if _is_stream(path):
+                target.write_text(text)
+            else:
+                partial.write_text(text)
+                partial.replace(target.resolve())
+        except OSError as cause:
+            with suppress(OSError):
+                partial.unlink()
+            error = SaveError(f"Cannot write {path}: {cause.strerror}.")
+            error.result = self
+            error.add_note(f"This error's `result` is:\n{self!r}")
+            raise error from None
+
+    def save_so_far(self, path: Path | str | None) -> None:
+        """For the middle of a long measurement, which goes on if this fails, and ends with `save`."""
+        try:
+            if path and not _is_stream(path):
+                self.save(path)
+        except SaveError as error:
+            logging.getLogger("qwlab").warning("%s The measurement goes on.", error)
 
     @classmethod
     def load(cls, path: Path | str) -> Self:
-        with reading(path, VERSION, f"cannot be read as a {cls.__name__}") as stored:
-            if stored["kind"] != cls.__name__:
-                raise ConfigError(f"{path} holds a {stored['kind']!s:.40}, not a {cls.__name__}.")
-            values = {field.name: _restore(stored[field.name]) for field in fields(cls)}
-            return cls(**values | {"conditions": Conditions(**stored["conditions"])})
+        try:
+            content = json.loads(Path(os.path.expanduser(path)).read_bytes())
+            if content["version"] > cls.version:
+                raise ConfigError(f"{path} was written by a later qwlab (format {content['version']}). Upgrade.")
+            if content["version"] == 1:
+                content = _upgrade(content)
+            if content["kind"] != cls.__name__:
+                raise ConfigError(f"{path} holds a {content['kind']!s:.40}, not a {cls.__name__}.")
+            values = {field.name: content[field.name] for field in fields(cls)}
+            return cls(**values | {"conditions": Conditions(**content["conditions"])})
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise ConfigError(f"{path} cannot be read as a {cls.__name__}: {error!r}") from None
 
 
-def _dump(value: object) -> str:
-    if not (isinstance(value, list) and value):
-        return json.dumps(value)
-    rows = [
-        list(value[0]),
-        *([float(f"{v:.6g}") if isinstance(v, float) else v for v in row.values()] for row in value),
-    ]
-    return "[\n" + ",\n".join(json.dumps(row, separators=(",", ":")) for row in rows) + "\n]"
+def _upgrade(content: dict[str, Any]) -> dict[str, Any]:
+    """In version 1 a benchmark had its conditions in `setup`, and any other kind's tables began with a header row."""
+    if "setup" in content:
+        setup = content["setup"] | {"machine": _without_index(content["setup"]["device"])}
+        conditions = {field.name: setup[field.name] for field in fields(Conditions) if field.name in setup}
+        return content | {"kind": "Benchmark", "conditions": conditions}
+    for name, table in content.items():
+        if isinstance(table, list):
+            content[name] = [dict(zip(table[0], row, strict=True)) for row in table[1:]]
+    return content
 
 
-def _restore(value: Any) -> Any:
-    return [dict(zip(value[0], row, strict=True)) for row in value[1:]] if isinstance(value, list) else value
+def _is_stream(path: Path | str) -> bool:
+    """Such as /dev/stdout, which cannot be replaced."""
+    path = os.path.expanduser(path)
+    return os.path.exists(path) and not os.path.isfile(path)
+
+
+def _without_index(device: str) -> str:
+    """The card's name alone, from such as "cuda:0 (NVIDIA H100)"."""
+    return re.sub(r"^[^(]*\(([^()]*)\)$", r"\1", device)
 
 
 def _processor() -> str:
     table = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.+)", table.read_text()) if table.exists() else None
-    name, threads = named[1] if named else platform.processor() or platform.machine(), torch.get_num_threads()
-    return f"{name} CPU ({count(threads, 'thread')})"
+    return named[1] if named else platform.processor() or platform.machine()

@@ -67,6 +67,7 @@ def sweep_budgets(
     """Ask each question at each budget, with the checkpoint's sampling. A reply is right if its last number is.
 
     Finished replies are saved to `path` after each budget and on an interrupt, and a later call asks only the rest.
+    If the last save fails, the error has the study as its `result`.
     """
     budgets, seed = sorted({whole("A budget", budget, 0) for budget in budgets}), whole("seed", seed, 0)
     if not (budgets and questions and isinstance(questions, Mapping)):
@@ -95,10 +96,11 @@ def sweep_budgets(
             for question, reply in zip(left, replies, strict=False):
                 if reply.finish_reason != "abort":
                     study.trials.append({"question": question} | _mark(engine, reply, budget, answers[question]))
-            if path:
-                study.save(path)
+            study.save_so_far(path)
         if failed := next((reply.error for reply in replies if reply.error), None):
             raise EngineError(f"A question failed at a budget of {budget:,}: {failed}")
+    if path:
+        study.save(path)
     return replace(study, trials=[t for t in study.trials if t["budget"] in budgets and t["question"] in answers])
 
 

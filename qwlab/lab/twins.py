@@ -14,8 +14,7 @@ import numpy as np
 from qwlab.checks import whole
 from qwlab.engine.engine import InferenceEngine
 from qwlab.errors import ConfigError
-from qwlab.lab.stored import Conditions, Stored, Table
-from qwlab.lab.synthetic import MARKER
+from qwlab.lab.stored import MARKER, Conditions, Stored, Table
 from qwlab.lab.tiny import Gptq, make_tiny
 from qwlab.ops import OP_NAMES, TORCH, Ops
 
@@ -37,16 +36,13 @@ def write_small_model(folder: Path | str) -> Path:
 
 
 def using(engine: InferenceEngine, ops: Ops) -> AbstractContextManager[None]:
-    """As `engine.eager()`, with any set of ops."""
+    """The same as `engine.eager(ops=ops)`."""
     return engine.eager(ops=ops)
 
 
 @dataclass(frozen=True, repr=False)
 class Twins(Stored):
     swaps: Table
-
-    def records(self) -> Table:
-        return self.swaps
 
     def shown(self) -> Table:
         return [row | {"difference": f"{row['difference']:.1e}"} for row in self.swaps]
@@ -64,7 +60,7 @@ def swap_each(engine: InferenceEngine, tokens: int = 20) -> Twins:
     options = {"logit_bias": {prompt[0]: 1e4}, "temperature": 0, "ignore_eos": True}
 
     def logprobs(ops: Ops) -> np.ndarray:
-        with using(engine, ops):
+        with engine.eager(ops=ops):
             reply = engine.complete(prompt, max_new_tokens=3, logprobs=1, prompt_logprobs=True, **options)
         best = (value for top in reply.top_logprobs or () for value in top.values())
         return np.array([*(reply.prompt_logprobs or ()), *(reply.logprobs or ()), *best])

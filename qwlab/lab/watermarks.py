@@ -45,9 +45,6 @@ class Recording(Stored):
     def headline(self) -> str:
         return f"{len(self.steps):,} steps of {self.conditions.line}."
 
-    def records(self) -> Table:
-        return self.steps
-
     def some_steps(self) -> Any:
         """As `to_frame`, but refuses an empty trace."""
         if not self.steps:

@@ -5,7 +5,7 @@ import matplotlib.pyplot as plt
 import pytest
 
 from qwlab import Config, InferenceEngine
-from qwlab.lab.synthetic import MARKER
+from qwlab.lab.stored import MARKER
 from qwlab.lab.tiny import make_tiny
 
 HOSTILE, HOSTILE_ID = "<b>bold</b> <script>window.hacked = 1</script> $5 and $10 ", 261

@@ -1,10 +1,13 @@
+import errno
 import json
 import sys
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
-from qwlab import Config, ConfigError
-from qwlab.lab import peers
+from qwlab import Config, ConfigError, cli
+from qwlab.lab import bench, peers
 from qwlab.lab.bench import Benchmark, Case, parse_case, run_bench
 from qwlab.lab.tiny import make_tiny
 from tests.support.engines import MINIATURE
@@ -28,24 +31,61 @@ def test_a_run_is_saved_and_read_back(tmp_path):
     alone, three = result.rows
     assert len(alone["runs"]) == 2 and alone["first_token_ms"] > 0 and alone["decode_tokens_per_s"] > 0
     assert alone["experts_a_layer"] == 2 < three["experts_a_layer"] <= 6
-    assert result.setup["speculation"] == "off" and "tokens_a_round" not in alone
+    assert result.conditions.speculation == "off" and "tokens_a_round" not in alone
 
 
 def test_two_ranks_are_timed_and_count_the_experts_that_one_does():
     one, two = (run_bench(config(tensor_parallel_size=n), cases=["6x8+4"], repeats=1) for n in (1, 2))
-    assert "2 ranks" in two.setup["device"] and two.rows[0]["decode_tokens_per_s"] > 0
+    assert "2 ranks" in two.conditions.machine and two.rows[0]["decode_tokens_per_s"] > 0
     assert two.rows[0]["experts_a_layer"] == one.rows[0]["experts_a_layer"] > 2
 
 
 def test_a_failed_save_keeps_the_old_file_and_a_link_stays_a_link(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "latest.json").symlink_to("run.json")
-    old = Benchmark({}, [{"case": "old"}], {})
+    old = Benchmark.load(DATA / "benchmarks" / "serving.json")
     old.save("~/latest.json")
     (tmp_path / "run.json.partial").mkdir()
     with pytest.raises(ConfigError, match="Cannot write"):
-        Benchmark({}, [], {}).save("~/latest.json")
+        replace(old, rows=[]).save("~/latest.json")
     assert (tmp_path / "latest.json").is_symlink() and Benchmark.load("~/run.json") == old
+
+
+def run_command(output):
+    cases = ["1x8+4", "2x8+4", "--repeats", "1", "--output", str(output)]
+    return cli.main(["bench", *cases, "--model", str(MINIATURE), "--device", "cpu"])
+
+
+def test_a_finished_case_is_shown_and_saved_though_the_next_is_interrupted(tmp_path, monkeypatch, capsys):
+    def time_case(engine, case, repeats, real=bench.time_case):
+        if case.sequences == 2:
+            raise KeyboardInterrupt
+        return real(engine, case, repeats)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(bench, "time_case", time_case)
+    assert run_command("bench.json") == 130
+    (row,) = Benchmark.load("bench.json").rows
+    assert f"case 1x8+4, first_token_ms {row['first_token_ms']}" in capsys.readouterr().err
+
+
+def test_a_full_disk_loses_neither_the_results_nor_the_old_file(tmp_path, monkeypatch, capsys):
+    def write_text(path, text):
+        path.write_bytes(text[:10].encode())
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.chdir(tmp_path)
+    Path("bench.json").write_text("old")
+    monkeypatch.setattr(Path, "write_text", write_text)
+    assert run_command("bench.json") == 1
+    out, err = capsys.readouterr()
+    assert [line.split()[0] for line in out.splitlines()[-2:]] == ["1x8+4", "2x8+4"]
+    assert err.splitlines()[-1] == "qwlab: Cannot write bench.json: No space left on device."
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"bench.json": "old"}
+
+    with pytest.raises(ConfigError, match="No space") as caught:
+        run_bench(config(), cases=["1x8+4"], repeats=1, output="bench.json")
+    assert [row["case"] for row in caught.value.result.rows] == ["1x8+4"]
 
 
 def test_speculation_is_timed_by_the_round():
@@ -64,7 +104,7 @@ def test_transformers_is_timed_on_the_same_case(tmp_path, monkeypatch):
 
 
 def test_files_that_cannot_be_read_or_written(tmp_path):
-    for text, message in (("[1", "not a benchmark file"), (json.dumps({"version": 2}), "later qwlab")):
+    for text, message in (("[1", "cannot be read as a Benchmark"), (json.dumps({"version": 3}), "later qwlab")):
         (tmp_path / "bench.json").write_text(text)
         with pytest.raises(ConfigError, match=message):
             Benchmark.load(tmp_path / "bench.json")
@@ -75,3 +115,4 @@ def test_files_that_cannot_be_read_or_written(tmp_path):
 def test_the_published_results_open():
     results = [Benchmark.load(path) for path in (DATA / "benchmarks").glob("*.json")]
     assert results and all(len(result.to_frame()) == len(result.rows) for result in results)
+    assert {result.conditions.machine for result in results} == {"NVIDIA H100 80GB HBM3", "cpu"}

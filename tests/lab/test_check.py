@@ -11,7 +11,7 @@ import torch
 from qwlab import Config, InferenceEngine
 from qwlab.lab import check
 from qwlab.lab.check import run_check
-from qwlab.lab.synthetic import MARKER
+from qwlab.lab.stored import MARKER
 from qwlab.lab.tiny import make_tiny, read_tensors, reference_model, write_tensors
 from qwlab.lab.tiny.gptq_writer import Gptq, quantize_checkpoint
 from qwlab.ops import TORCH

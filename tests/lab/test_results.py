@@ -69,10 +69,10 @@ def test_a_file_is_saved_as_it_was_loaded(recorded, tmp_path):
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
-        (lambda text: text.replace('"version": 1', '"version": 2'), "later qwlab"),
+        (lambda text: text.replace('"version": 2', '"version": 3'), "later qwlab"),
         (lambda text: text.replace("ContextProfile", "Recording"), "holds a Recording"),
         (lambda text: text[:500], "cannot be read"),
-        (lambda text: text.replace("[100,", "["), "cannot be read"),
+        (lambda text: text.replace('"chunks"', '"other"'), "cannot be read"),
         (lambda text: json.dumps([text]), "cannot be read"),
     ],
 )
@@ -129,7 +129,7 @@ def test_the_batch_study_finds_a_change_only_where_there_is_one(engine, monkeypa
     def attend(q, *args):
         return TORCH.attend(q, *args) * (100 if len(q) == 5 else 1)
 
-    monkeypatch.setattr(engine._ready().loop.worker, "ops", replace(TORCH, attend=attend))
+    monkeypatch.setattr(engine.runtime.worker, "ops", replace(TORCH, attend=attend))
     study = compare_batches(engine, "b" * 40, [2, 5], new_tokens=8)
     assert [run["first_changed"] is None for run in study.runs] == [True, True, False, True]
     assert [line.get_marker() for line in plots.plot_drift(study).lines].count("X") == 1
@@ -138,7 +138,7 @@ def test_the_batch_study_finds_a_change_only_where_there_is_one(engine, monkeypa
 def test_swapping_ops_singles_out_a_wrong_one(engine, monkeypatch):
     with pytest.raises(ConfigError, match="KERNELS=triton"):
         swap_each(engine)
-    monkeypatch.setattr(engine._ready().loop.worker, "ops", scaled(TORCH, "attend", 1.1))
+    monkeypatch.setattr(engine.runtime.worker, "ops", scaled(TORCH, "attend", 1.1))
     assert [swap["op"] for swap in swap_each(engine).swaps if swap["difference"] > 0] == ["attend", "all"]
     assert "-&gt; Tensor" in SideBySide(TORCH.attend)._repr_html_()
 
@@ -186,8 +186,8 @@ def test_every_figure_can_be_drawn_and_names_its_model_and_machine(engine, tiny,
         "agreement": [compare_answers(answer(engine, ["Hi"], 2), engine)],
         **dict.fromkeys(["ranks", "rounds"], [engine]),
     }
-    arguments["payoff"] = [replace(Benchmark.load(FEATURES), setup=arguments["bench"][0].setup), "1x1024+256"]
-    monkeypatch.setattr(engine._ready().loop.worker, "ops", scaled(TORCH, "attend", 1))
+    arguments["payoff"] = [replace(Benchmark.load(FEATURES), conditions=Conditions.of(engine)), "1x1024+256"]
+    monkeypatch.setattr(engine.runtime.worker, "ops", scaled(TORCH, "attend", 1))
     arguments["twins"] = [swap_each(engine)]
     assert sorted(f"plot_{name}" for name in arguments) == plots.__all__
     for name, given in arguments.items():
@@ -196,7 +196,7 @@ def test_every_figure_can_be_drawn_and_names_its_model_and_machine(engine, tiny,
         figure.canvas.draw()
         model, machine = ax.texts[0].get_text().split("\n")
         assert model.startswith("a$$b") and (name == "plan" or "(random weights)" in model)
-        assert machine in (Conditions.of(engine).machine, "cpu", "Computed, on no device")
+        assert machine in (Conditions.of(engine).machine, "Computed, on no device")
         plt.close(figure)
 
 

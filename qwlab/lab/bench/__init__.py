@@ -1,32 +1,29 @@
 """The benchmark: time to the first token and decoding speed, through the public API and timed at the caller."""
 
-import datetime
-import json
 import logging
 import os
-import platform
 import random
 import re
 import statistics
+import sys
 import time
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
-from importlib import metadata
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy
 
 from qwlab.config import Config
 from qwlab.engine.engine import InferenceEngine
 from qwlab.errors import ConfigError
-from qwlab.lab.result_files import reading, write_whole
+from qwlab.lab.inside.runs import reading_of, run_all
+from qwlab.lab.stored import Conditions, Stored, Table
 from qwlab.probes import Probe
-from qwlab.report import GIB, Report
+from qwlab.report import GIB
 from qwlab.spec import ModelSpec
 from qwlab.step import ROUND
 
-VERSION = 1
 LONG_PROMPT = 100_000  # a longer one takes seconds, and is run once
 SAMPLED = {"temperature": 1.0, "top_k": 20, "top_p": 0.95, "presence_penalty": 1.5}  # as Qwen3.5 recommends
 HYBRID_CASES = (
@@ -46,48 +43,43 @@ class Case(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class Benchmark(Report):
-    """`rows` hold every run's figures, and their medians."""
-
-    setup: dict[str, Any]
-    rows: list[dict[str, Any]]
-    profiles: dict[str, list[dict[str, Any]]]
-    version: int = VERSION
+class Benchmark(Stored):
+    setup: dict[str, Any]  # the repeats, the seconds to start, and settings that bear on speed
+    rows: Table  # for each case, the figures of every run and their medians
+    profiles: dict[str, Table]
 
     @classmethod
-    def load(cls, path: Path | str) -> "Benchmark":
-        with reading(path, VERSION, "is not a benchmark file that can be read") as stored:
-            return cls(**stored)
+    def begin(cls, engine: InferenceEngine, repeats: int, started: float) -> Self:
+        """With no rows yet, for an engine that has just become ready."""
+        setup = {
+            "ready_s": round(time.perf_counter() - started, 2),
+            "repeats": repeats,
+            "quantize": engine.config.quantize,
+            "max_num_batched_tokens": engine.status().max_num_batched_tokens,
+        }
+        return cls(Conditions.of(engine), setup, [], {})
 
-    def save(self, path: Path | str) -> None:
-        write_whole(path, json.dumps(asdict(self), indent=1) + "\n")
+    def collect(self, rows: Iterable[dict[str, Any]], output: Path | str | None) -> None:
+        """Take each row as it is measured: show it on standard error, and save all so far."""
+        for row in rows:
+            self.rows.append(row)
+            print(", ".join(f"{name} {row[name]}" for name in row if name != "runs"), file=sys.stderr, flush=True)
+            self.save_so_far(output)
 
     def headline(self) -> str:
-        setup = self.setup
-        return (
-            f"{setup['model']} ({setup['weights']} weights) on {setup['device']}, {setup['dtype']}, "
-            f"{setup['kernels']}." + (f" Ready in {setup['ready_s']:.1f} s." if "ready_s" in setup else "")
-        )
+        return super().headline() + (f" Ready in {self.setup['ready_s']:.1f} s." if "ready_s" in self.setup else "")
 
-    def records(self) -> list[dict[str, Any]]:
+    def records(self) -> Table:
         names = dict.fromkeys(name for row in self.rows for name in row if name != "runs")
         return [{name: row.get(name) for name in names} for row in self.rows]
 
     def __repr__(self) -> str:
-        tables = [repr(_Table(f"One step of {name}:", rows)) for name, rows in self.profiles.items()]
-        return "\n\n".join([super().__repr__(), *tables])
+        import pandas
 
-
-@dataclass(frozen=True, repr=False)
-class _Table(Report):
-    title: str
-    rows: list[dict[str, Any]]
-
-    def headline(self) -> str:
-        return self.title
-
-    def records(self) -> list[dict[str, Any]]:
-        return self.rows
+        text = super().__repr__()
+        for name, rows in self.profiles.items():
+            text += f"\n\nOne step of {name}:\n{pandas.DataFrame(rows).to_string(index=False)}"
+        return text
 
 
 def parse_case(text: str) -> Case:
@@ -111,6 +103,7 @@ def run_bench(
     """Load the model with the prefix cache off, and time each case. Default cases that do not fit are left out.
 
     Speculation is off unless the config names a kind. Then it never backs off, so that a round can be timed.
+    Each case is shown and saved as it ends. If the last save fails, the error has the benchmark as its `result`.
     """
     chosen = [parse_case(text) for text in cases or ()]
     if repeats < 1:
@@ -119,28 +112,26 @@ def run_bench(
     if output and (output.is_dir() or not output.parent.is_dir()):
         raise ConfigError(f"Cannot write {output}: name a file in a folder that exists.")
     started, config = time.perf_counter(), config.replace(prefix_cache=False)
-    config.speculation = "off" if config.speculation == "auto" else config.speculation
+    if config.speculation == "auto":
+        config.speculation = "off"
     import torch
 
+    from qwlab.lab.bench.profile import profile_cases, require_graphs
     from qwlab.worker.device import choose_device
 
     if not config.max_num_seqs and not config.max_gpu_memory_gb and (device := choose_device(config)).type == "cuda":
         config.max_gpu_memory_gb = torch.cuda.get_device_properties(device).total_memory * 0.9 / GIB
     with InferenceEngine(config) as engine:
-        if profile and len(engine.memory().devices) > 1:
-            raise ConfigError("The profile times each op in this process, so it needs TENSOR_PARALLEL_SIZE=1.")
-        setup = setup_of(engine, repeats, started)
+        result = Benchmark.begin(engine, repeats, started)
+        if profile:
+            require_graphs(engine)
         engine.runtime.drafting = "always"
         chosen = chosen or _cases_that_fit(engine)
-        result = Benchmark(setup, [time_case(engine, case, repeats) for case in chosen], {})
-        if output:
-            result.save(output)
+        result.collect((time_case(engine, case, repeats) for case in chosen), output)
         if profile:
-            from qwlab.lab.bench.profile import profile_cases
-
             result.profiles.update(profile_cases(engine, [(case.sequences, case.prompt) for case in chosen]))
-            if output:
-                result.save(output)
+    if output:
+        result.save(output)
     return result
 
 
@@ -193,8 +184,6 @@ def _distinct_experts(engine: InferenceEngine, sequences: list[list[int]], adapt
         return {}
     if len(sequences) == 1:
         return {"experts_a_layer": float(experts.picks)}
-    from qwlab.lab.inside.runs import reading_of, run_all
-
     replies = run_all(engine, sequences, probes=Probe("routing", positions=-1), adapter=adapter)
     picks = numpy.concatenate([reading_of(reply, "routing").ids for reply in replies])
     return {"experts_a_layer": round(statistics.fmean(len(numpy.unique(each)) for each in picks.swapaxes(0, 1)), 1)}
@@ -210,23 +199,3 @@ def _cases_that_fit(engine: InferenceEngine) -> list[Case]:
         else:
             cases.append(case)
     return cases
-
-
-def describe(model: str, folder: Path, repeats: int) -> dict[str, Any]:
-    from qwlab.lab.synthetic import MARKER
-
-    found = {dist.name.lower(): dist.version for dist in metadata.distributions()}
-    return {
-        "model": Path(model).name if Path(model).exists() else model,
-        "weights": "random" if (folder / MARKER).exists() else "real",
-        "repeats": repeats,
-        "date": datetime.date.today().isoformat(),
-        "versions": {"python": platform.python_version(), **{name: found.get(name) for name in ("torch", "triton")}},
-    }
-
-
-def setup_of(engine: InferenceEngine, repeats: int, started: float) -> dict[str, Any]:
-    setup = {"ready_s": round(time.perf_counter() - started, 2), "quantize": engine.config.quantize}
-    status, shown = engine.status(), ("device", "dtype", "kernels", "speculation", "max_num_batched_tokens")
-    assert engine.folder
-    return describe(status.model, engine.folder, repeats) | {name: getattr(status, name) for name in shown} | setup

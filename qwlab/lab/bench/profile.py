@@ -14,34 +14,32 @@ from torch import Tensor
 
 from qwlab.engine.engine import InferenceEngine
 from qwlab.errors import ConfigError
-from qwlab.ops.linear import linear
-from qwlab.ops.moe import route
+from qwlab.lab.bench.costs import Limits, cost_of, timed
+from qwlab.lab.stored import Table
 from qwlab.ops.types import Field
-from qwlab.ops.weights import named_tensors
-from qwlab.step import CHUNK, Row
+from qwlab.step import Row
 from qwlab.worker.inputs import flatten
 from qwlab.worker.ranks.comm import capture
 from qwlab.worker.seats import upload
 from qwlab.worker.worker import Worker
 
-LIMITS = {"H100": (3.0e12, 798e12)}  # bytes and operations a second, as a plain copy and a large product reach them
 
-
-def limits_of(machine: str) -> tuple[float, float] | None:
-    return next((pair for card, pair in LIMITS.items() if card in machine), None)
-
-
-def profile_cases(engine: InferenceEngine, cases: list[tuple[int, int]]) -> dict[str, list[dict[str, Any]]]:
-    """For each (sequences, prompt tokens): a decoding step and, for one sequence, its prompt's last step."""
-    worker = engine.runtime.worker
-    if worker.graphs is None:
+def require_graphs(engine: InferenceEngine) -> None:
+    if len(engine.memory().devices) > 1:
+        raise ConfigError("The profile times each op in this process, so it needs TENSOR_PARALLEL_SIZE=1.")
+    if engine.runtime.worker.graphs is None:
         raise ConfigError("The profile needs the Triton kernels on a GPU.")
+
+
+def profile_cases(engine: InferenceEngine, cases: list[tuple[int, int]]) -> dict[str, Table]:
+    """For each (sequences, prompt tokens): a decode step and, for one sequence, its last prefill step."""
+    worker, limits = engine.runtime.worker, Limits.of(engine)
     steps = {f"{rows} decoding at {length:,} tokens": (rows, length, 1) for rows, length in cases}
     for length in (length for rows, length in cases if rows == 1):
         n = min(length, worker.plan.step_tokens)
         steps[f"{n:,} prompt tokens after {length - n:,}"] = 1, length - n, n
     with torch.no_grad():
-        return {name: _profile(worker, stage_step(worker, *step)) for name, step in steps.items()}
+        return {name: _profile(worker, stage_step(worker, *step), limits) for name, step in steps.items()}
 
 
 def stage_step(worker: Worker, rows: int, position: int, n: int) -> Callable[..., Tensor]:
@@ -59,20 +57,14 @@ def stage_step(worker: Worker, rows: int, position: int, n: int) -> Callable[...
 
 def milliseconds(graph: torch.cuda.CUDAGraph, budget_ms: float = 40) -> float:
     """One replay's time, from as many as fit in the budget."""
-    count, each = 1, 0.0
-    for _ in range(2):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        for _ in range(count):
-            graph.replay()
-        end.record()
-        end.synchronize()
-        each = start.elapsed_time(end) / count
-        count = max(int(budget_ms / each), 1)
-    return each
+
+    def mean_of(count: int) -> float:
+        return timed(partial(_run_all, [graph.replay] * count), torch.device("cuda"))[1]() / count
+
+    return mean_of(max(int(budget_ms / mean_of(1)), 1))
 
 
-def _profile(worker: Worker, step: Callable[..., Tensor]) -> list[dict[str, Any]]:
+def _profile(worker: Worker, step: Callable[..., Tensor], limits: Limits) -> Table:
     calls: dict[str, list[Callable[[], object]]] = defaultdict(list)
     moved: Counter[str] = Counter()
     operations: Counter[str] = Counter()
@@ -90,7 +82,6 @@ def _profile(worker: Worker, step: Callable[..., Tensor]) -> list[dict[str, Any]
         return op(*args, **options)
 
     step(worker.ops.wrapped(record))
-    limits = limits_of(worker.description)
     whole, rows = milliseconds(capture(lambda: step(worker.ops))), []
     for label, group in calls.items():
         graph = capture(partial(_run_all, group))
@@ -106,10 +97,10 @@ def _run_all(calls: list[Callable[[], object]]) -> None:
         call()
 
 
-def _row(op: str, calls: int, ms: float, size: int, work: int, limits: tuple[float, float] | None) -> dict[str, Any]:
-    row = {"op": op, "calls": calls, "ms": round(ms, 3), "TB/s": round(size / ms / 1e9, 2)}
-    row["TFLOP/s"] = round(work / ms / 1e9)
-    return row | ({"% of limit": round(max(size / limits[0], work / limits[1]) * 1e5 / ms)} if limits else {})
+def _row(op: str, calls: int, ms: float, size: int, work: int, limits: Limits) -> dict[str, Any]:
+    rates = {"TB/s": round(size / ms / 1e9, 2), "TFLOP/s": round(work / ms / 1e9)}
+    share = round(100 * limits.ms(size, work) / ms)
+    return {"op": op, "calls": calls, "ms": round(ms, 3), **rates, "% of limit": share}
 
 
 def _kernel_times(graph: torch.cuda.CUDAGraph, calls: int) -> str:
@@ -118,36 +109,10 @@ def _kernel_times(graph: torch.cuda.CUDAGraph, calls: int) -> str:
         graph.replay()
         torch.cuda.synchronize()
     kernels = [event for event in profiler.events() or () if event.device_type == torch.autograd.DeviceType.CUDA]
-    times: dict[str, float] = defaultdict(float)
+    times: dict[tuple[int, str], float] = defaultdict(float)  # by a kernel's place in its call, and its name
     clock = min((event.time_range.start for event in kernels), default=0.0)
     each = max(len(kernels) // calls, 1)
     for index, event in enumerate(sorted(kernels, key=lambda event: event.time_range.end)):
-        times[f"{index % each}{event.name.removeprefix('void ').strip('_')[:16]:>16}"] += event.time_range.end - clock
+        times[index % each, event.name.removeprefix("void ").strip("_")[:16]] += event.time_range.end - clock
         clock = event.time_range.end
-    return ", ".join(f"{name[-16:].strip()} {us / calls:.1f}" for name, us in times.items())
-
-
-def _size(weights: object) -> int:
-    return sum(tensor.nbytes for _, tensor in named_tensors(weights))
-
-
-def cost_of(name: str, x: Tensor, *args: Any) -> tuple[str, int, int]:
-    """A label, the bytes of weights and caches that a call must move, and its operations on the matrix units."""
-    if name == "linear":
-        n, k = args[0].outputs, args[0].parts[0].shape[1]
-        return f"linear {n:,} x {k:,}", _size(args[0]), 2 * len(x) * n * k
-    if name == "moe":
-        weights, spec = args
-        used = len(route(linear(x, weights.inputs, norm=weights.norm), spec)[0].unique())
-        routed = _size((weights.gate, weights.up, weights.down)) * used // spec.count
-        widths = 3 * (spec.picks * spec.width + spec.shared_width) + spec.count
-        return "experts", routed + _size((weights.inputs, weights.shared_down)), 2 * x.numel() * widths
-    if name == "attend":
-        _, pages, batch = args
-        keys = sum(row.position + row.tokens.stop - row.tokens.start for row in batch.rows)
-        return name, 2 * keys * pages.keys[0, 0].nbytes, 4 * x[0].numel() * int((batch.positions + 1).sum())
-    if name in ("delta_step", "delta_scan"):
-        _, spec, slots, batch, _ = args
-        each = 6 * spec.key_dim * spec.value_dim + 4 * CHUNK * (spec.key_dim + spec.value_dim)
-        return name, 2 * len(batch.rows) * slots.states[0].nbytes, len(x) * spec.value_heads * each
-    return name, x.nbytes, 0
+    return ", ".join(f"{name} {us / calls:.1f}" for (_, name), us in times.items())

@@ -16,7 +16,7 @@ from qwlab.checks import whole
 from qwlab.engine.engine import InferenceEngine
 from qwlab.errors import BudgetError, EngineError
 from qwlab.lab.check.layers import PHASES, Layers, PlainPath, layers_of
-from qwlab.lab.synthetic import MARKER
+from qwlab.lab.stored import MARKER
 from qwlab.lab.texts import bundled_text
 from qwlab.ops.quant import QuantWeight
 from qwlab.report import Report
@@ -119,7 +119,7 @@ def run_check(
         worst.append(Figure(f"worst layer error, {phase}", error, limit, f"({name})"))
 
     offsets = _weight_offsets(engine)
-    centring = sorted(offsets, key=lambda offset: offset.value)[-1:]
+    centring = [max(offsets, key=lambda offset: offset.value)] if offsets else []
     return Check(notes, (*centring, sense, *fast, *worst), layers, _diagnose(offsets, sense, fast, layers, limit))
 
 
@@ -139,10 +139,12 @@ def _diagnose(
             f"A perplexity of {sense.value:.3g} on simple English is nonsense. Plain torch gives it too, so suspect "
             "the files or how they are read: zero points, norm offsets, RoPE settings, or the tokenizer."
         )
+    # Where plain torch gives nonsense, the fast path's perplexity says nothing new.
+    telling = fast if sense.passed else fast[1:]
     if first := next((layer for layer in layers.layers if max(layer.errors.values()) > limit), None):
         phases = " and ".join(phase for phase, error in first.errors.items() if error > limit)
         problems.append(f"The first layer that differs from plain torch is {first}, in {phases}.")
-    elif not all(figure.passed for figure in fast[0 if sense.passed else 1 :]):
+    elif not all(figure.passed for figure in telling):
         problems.append(
             "The fast path's answers differ from plain torch's, yet no single layer does. Suspect the head, the "
             "sampler, the CUDA graphs, speculation (try SPECULATION=off), or rounding that grows through the layers."
@@ -188,11 +190,12 @@ def _weight_offsets(engine: InferenceEngine) -> list[Figure]:
 
 
 def _quantised(weights: object) -> Iterator[QuantWeight]:
-    if isinstance(weights, QuantWeight):
-        if len(weights.shape) == 2:
-            yield weights
-        else:
-            yield from (weights[e] for e in range(0, weights.shape[0], -(-weights.shape[0] // SAMPLED_EXPERTS)))
+    """Each quantised matrix, and of stacked experts a sample."""
+    if isinstance(weights, QuantWeight) and len(weights.shape) == 2:
+        yield weights
+    elif isinstance(weights, QuantWeight):
+        experts = weights.shape[0]
+        yield from (weights[e] for e in range(0, experts, math.ceil(experts / SAMPLED_EXPERTS)))
     elif isinstance(weights, tuple) or is_dataclass(weights):
         for item in weights if isinstance(weights, tuple) else vars(weights).values():
             yield from _quantised(item)

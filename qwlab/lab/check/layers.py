@@ -15,7 +15,6 @@ import torch
 from torch import Tensor, nn
 
 from qwlab.engine.engine import InferenceEngine
-from qwlab.ops.types import Batch
 from qwlab.report import Report
 
 PHASES = ("prefill", "decode", "batch")
@@ -64,7 +63,8 @@ class PlainPath:
     """What the plain path's layers took and gave, on the host."""
 
     def __init__(self, engine: InferenceEngine) -> None:
-        self._engine, self._batch = engine, list[Batch]()
+        self._engine = engine
+        self._batch: Any = None  # of the step that is running
         self._modules = layers_of(engine)
         self._streams: dict[str, Tensor] = {}  # [input or output, position, hidden]
 
@@ -73,7 +73,7 @@ class PlainPath:
         """Inside, the engine is on the plain path, and is to read one sequence of up to `length` tokens."""
 
         def keep(name: str, module: nn.Module, args: tuple[Any, ...], output: Tensor) -> None:
-            positions = self._batch[0].positions.cpu().long()
+            positions = self._batch.positions.cpu().long()
             if name not in self._streams:
                 self._streams[name] = torch.zeros(2, length, output.shape[1], dtype=output.dtype)
             self._streams[name][:, positions] = torch.stack([args[0], output]).cpu()
@@ -82,22 +82,24 @@ class PlainPath:
             yield
 
     def first_not_finite(self) -> str | None:
-        names = (name for name, stream in self._streams.items() if not stream[1].isfinite().all())
-        return next((str(Layer(name, self._modules[name][0], {})) for name in names), None)
+        for name, stream in self._streams.items():
+            if not stream[1].isfinite().all():
+                return f"{name} ({self._modules[name][0]})"
+        return None
 
     def compare(self, tokens: list[int]) -> Layers:
         """Replay the recording of `tokens`: a long prompt, decoding after it, and decoding in a batch."""
         errors: dict[tuple[str, str], list[Tensor]] = defaultdict(list)
 
         def recorded(name: str, device: torch.device) -> Tensor:
-            return self._streams[name][:, self._batch[0].positions.cpu().long()].to(device)
+            return self._streams[name][:, self._batch.positions.cpu().long()].to(device)
 
         def feed(name: str, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
             h = recorded(name, args[0].device)[0]
             return h, None if args[1] is None else h, *args[2:]
 
         def measure(name: str, module: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor:
-            batch, (h, expected) = self._batch[0], recorded(name, output.device).float()
+            batch, (h, expected) = self._batch, recorded(name, output.device).float()
             added = expected if args[1] is None else expected - h
             scale = added.norm(dim=1) + STREAM_SHARE * expected.norm(dim=1)
             error = ((output - expected).norm(dim=1) / scale.clamp(min=1e-30)).nan_to_num(1e30, 1e30).cpu()
@@ -127,10 +129,9 @@ class PlainPath:
     @contextmanager
     def _hooks(self, before: Callable[..., Any] | None, after: Callable[..., Any]) -> Iterator[None]:
         def note_batch(module: nn.Module, args: tuple[Any, ...]) -> None:
-            self._batch[:] = [args[1]]
+            self._batch = args[1]
 
         with ExitStack() as stack:
-            stack.callback(self._batch.clear)
             stack.enter_context(self._engine.model.register_forward_pre_hook(note_batch))
             for name, (_, module) in self._modules.items():
                 if before:

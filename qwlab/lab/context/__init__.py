@@ -1,4 +1,4 @@
-"""The long-context profiler: how long a prompt takes to read, by chunk, by kind of layer and by op.
+"""The long-context profiler: how long a prefill takes, by chunk, by kind of layer and by op.
 
 Each length runs once as an ordinary request. The longest then runs again with a clock around every op. The engine
 stays usable, but other requests at the same time would be counted in.
@@ -15,7 +15,8 @@ from qwlab.checks import whole
 from qwlab.engine.engine import InferenceEngine
 from qwlab.engine.trace import StepRecord
 from qwlab.errors import RequestError
-from qwlab.lab.context.op_clock import OpClock, hardware_limits
+from qwlab.lab.bench.costs import Limits
+from qwlab.lab.context.op_clock import time_ops
 from qwlab.lab.stored import Conditions, Stored, Table
 
 __all__ = ["ContextProfile", "profile_context"]
@@ -35,9 +36,6 @@ class ContextProfile(Stored):
     lengths: Table
     chunks: Table  # length, context (after the chunk), tokens, ms
     ops: Table  # of the longest prompt: context, tokens, layer, op, calls, ms, limit_ms
-
-    def records(self) -> Table:
-        return self.lengths
 
     def by_op(self) -> Any:
         """A DataFrame of each op's total over the longest prompt, the slowest first."""
@@ -71,10 +69,10 @@ def profile_context(
     An interrupt carries what was finished as its `profile`.
     """
     lengths = check_lengths(engine, lengths)
-    conditions, tell = Conditions.of(engine), progress or (lambda *_: None)
+    tell = progress or (lambda *_: None)
     ops = len(engine.memory().devices) == 1 if ops is None else ops
-    rates = hardware_limits(engine, conditions.machine) if ops else (0.0, 0.0)
-    profile = ContextProfile(conditions, *rates, [], [], [])
+    limits = Limits.of(engine) if ops else Limits(0.0, 0.0)
+    profile = ContextProfile(Conditions.of(engine), *limits, [], [], [])
     draw = partial(random.Random().choices, range(engine.model.spec.vocab_size))
     try:
         _run(engine, draw(k=QUESTION_TOKENS), 2, partial(tell, "Warming up"))
@@ -98,9 +96,8 @@ def profile_context(
                 }
             )
         if ops:
-            with OpClock(engine, profile.bytes_per_s, profile.flops).running() as clock:
-                _run(engine, draw(k=lengths[-1]), 1, partial(tell, f"Timing each op at {lengths[-1]:,} tokens"))
-            profile.ops.extend(clock.rows())
+            stage = partial(tell, f"Timing each op at {lengths[-1]:,} tokens")
+            profile.ops.extend(time_ops(engine, limits, lambda: _run(engine, draw(k=lengths[-1]), 1, stage)))
     except KeyboardInterrupt as interrupt:
         interrupt.profile = profile  # type: ignore[attr-defined]
         raise
@@ -118,7 +115,7 @@ def check_lengths(engine: InferenceEngine, lengths: Iterable[int]) -> list[int]:
 def _run(
     engine: InferenceEngine, prompt: list[int], new: int, progress: Callable[[int, int], None]
 ) -> tuple[float, float, list[StepRecord]]:
-    """Seconds to the first token and from there to the last, and the steps that read the prompt."""
+    """Seconds to the first token and from there to the last, and the prefill steps."""
     started, times = time.perf_counter(), []
     seq_id, runtime = engine.create_sequence(prompt), engine.runtime
     # A reply to random ids tends to loop, so drafts would flatter the decoding rate.

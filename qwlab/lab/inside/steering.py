@@ -59,9 +59,6 @@ class Sweep(Stored):
     def headline(self) -> str:
         return f"{self.conditions.line}.\nSteered after layer {self.layer}."
 
-    def records(self) -> Table:
-        return self.replies
-
 
 def sweep_steering(
     engine: InferenceEngine,

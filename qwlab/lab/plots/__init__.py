@@ -1,5 +1,7 @@
 """A figure for each result. Each takes and returns an Axes, and names the model and the machine."""
 
+# ruff: noqa: F401
+
 from qwlab.lab.plots.accuracy import plot_check, plot_drift, plot_recall, plot_thinking, plot_tokens, plot_twins
 from qwlab.lab.plots.context import plot_chunks, plot_first_token, plot_ops
 from qwlab.lab.plots.drafts import plot_acceptance, plot_payoff, plot_rounds
@@ -8,33 +10,4 @@ from qwlab.lab.plots.memory import plot_footprint, plot_memory, plot_plan, plot_
 from qwlab.lab.plots.ranks import plot_agreement, plot_ranks
 from qwlab.lab.plots.speed import plot_batching, plot_bench, plot_gaps, plot_latency, plot_replies
 
-__all__ = [
-    "plot_acceptance",
-    "plot_agreement",
-    "plot_batching",
-    "plot_bench",
-    "plot_check",
-    "plot_chunks",
-    "plot_directions",
-    "plot_drift",
-    "plot_experts",
-    "plot_first_token",
-    "plot_footprint",
-    "plot_gaps",
-    "plot_latency",
-    "plot_masking",
-    "plot_memory",
-    "plot_ops",
-    "plot_payoff",
-    "plot_plan",
-    "plot_pool",
-    "plot_ranks",
-    "plot_reading",
-    "plot_recall",
-    "plot_replies",
-    "plot_rounds",
-    "plot_sweep",
-    "plot_thinking",
-    "plot_tokens",
-    "plot_twins",
-]
+__all__ = [name for name in dir() if name.startswith("plot_")]

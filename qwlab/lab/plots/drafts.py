@@ -8,7 +8,7 @@ from qwlab.errors import ConfigError
 from qwlab.lab.bench import Benchmark
 from qwlab.lab.drafting import DraftStudy
 from qwlab.lab.plots.canvas import AMBER, BLUE, GREY, frame, legend, number, series, whole_ticks
-from qwlab.lab.plots.speed import caption, decoding_steps
+from qwlab.lab.plots.speed import decoding_steps
 from qwlab.lab.watermarks import Recording
 from qwlab.step import ROUND
 
@@ -20,7 +20,7 @@ def plot_acceptance(study: DraftStudy, ax: Axes | None = None) -> Axes:
     for run in study.runs:
         if run["rounds"]:
             label = f"{run['drafts']}, {run['sampling']}: {run['tokens_a_round']:.2f} tokens a round"
-            style = series(run["drafts"] == "ngram")
+            style = series(1 if run["drafts"] == "ngram" else 0)
             style["linestyle"] = "-" if run["sampling"] == "greedy" else "--"
             ax.plot(places, [run[f"draft_{place}"] for place in places], label=label, **style)
     ax.set(xticks=places, xlim=(0.8, ROUND - 0.8), ylim=(0, 1))
@@ -50,7 +50,7 @@ def plot_payoff(benchmark: Benchmark, case: str = "1x1024+256", ax: Axes | None 
     if not (rounds and plain):
         raise ConfigError(f"The benchmark needs the rows '{case}, always drafting' and '{case}, never drafting'.")
     title = "What a round would buy, at an assumed acceptance"
-    ax = frame(ax, caption(benchmark), title, "tokens a round", "tokens per second", height=4.2)
+    ax = frame(ax, benchmark.conditions, title, "tokens a round", "tokens per second", height=4.2)
     round_ms, level, tokens = rounds["round_ms"], plain["decode_tokens_per_s"], np.array([1, ROUND])
     ax.plot(
         tokens, tokens * 1000 / round_ms, "--", color=BLUE, label=f"assumed: rounds that still take {round_ms:.2f} ms"

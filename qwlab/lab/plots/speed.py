@@ -96,7 +96,7 @@ def plot_replies(
 
 def plot_bench(benchmark: Benchmark, ax: Axes | None = None) -> Axes:
     """Each case's decoding speed, with its time to the first token."""
-    rows, source = benchmark.to_frame().iloc[::-1], caption(benchmark)
+    rows, source = benchmark.to_frame().iloc[::-1], benchmark.conditions
     ax = frame(ax, source, "Decoding speed", "tokens per second, all together", "", height=1.8 + 0.3 * len(rows))
     ax.grid(False)
     bars = ax.barh(rows.case, rows.decode_tokens_per_s, 0.6, color=BLUE)
@@ -107,10 +107,6 @@ def plot_bench(benchmark: Benchmark, ax: Axes | None = None) -> Axes:
     ax.set_xlim(0, rows.decode_tokens_per_s.max() * 1.4)
     ax.xaxis.set_major_formatter(number)
     return ax
-
-
-def caption(benchmark: Benchmark) -> str:
-    return "{model} ({weights} weights), {dtype}, {kernels} ops\n{device}".format_map(benchmark.setup)
 
 
 def decoding_steps(recording: Recording) -> pandas.DataFrame:

@@ -19,9 +19,6 @@ class BatchStudy(Stored):
     runs: Table  # the first is the prompt alone, with which the others are compared
     drift: Table
 
-    def records(self) -> Table:
-        return self.runs
-
 
 def compare_batches(
     engine: InferenceEngine, prompt: str, sizes: Iterable[int] = (2, 8, 64), *, new_tokens: int = 32, seed: int = 0

@@ -19,9 +19,6 @@ class Recall(Stored):
     def headline(self) -> str:
         return f"{self.conditions.line}.\nWith no fact in the text, the answer's log-probability is {self.control:.2f}."
 
-    def records(self) -> Table:
-        return self.trials
-
 
 def find_fact(
     engine: InferenceEngine,

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from qwlab.errors import ConfigError
+from qwlab.lab.stored import MARKER
 from qwlab.lab.synthetic.manifest import Manifest, Planned, plan_tensors
 from qwlab.lab.synthetic.presets import GENERATION, PRESETS
 from qwlab.lab.tiny import write_tokenizer
@@ -24,7 +25,6 @@ from qwlab.loader.checkpoint import DTYPES
 from qwlab.loader.files import INDEX, read_json
 from qwlab.loader.metadata import parse_metadata
 
-MARKER = "random_weights.json"
 VERSION = 1  # of how weights are drawn; results from different versions are not comparable
 SHARD_BYTES = 1_750_000_000  # gives Qwen3.5-35B-A3B-GPTQ-Int4 its 14 shards
 PIECE_BYTES = 32 << 20

@@ -128,7 +128,7 @@ class Chat(Task):
         for turn in self.turns:
             thought, answer = (span.text for span in _plain(turn["spans"]))
             lines += [f"> {turn['question']}", answer, f"({turn['status']})"]
-            folded = f"<details><summary>Thinking</summary>{html.escape(thought)}</details>" * bool(thought)
+            folded = f"<details><summary>Thinking</summary>{html.escape(thought)}</details>" if thought else ""
             blocks.append(
                 f'<p style="white-space: pre-wrap"><b>{html.escape(turn["question"])}</b></p>'
                 f'<div style="white-space: pre-wrap">{folded}{html.escape(answer)}</div>'

@@ -75,7 +75,10 @@ class MemoryView(Widget):
             seconds, running, filled, preempted, evicted = points[-1]
             while fresh and fresh[0].time_s <= step.time_s:
                 self._event_s, kind, _ = fresh.popleft()
-                preempted, evicted = preempted + (kind == "preempt"), evicted + (kind == "evict")
+                if kind == "preempt":
+                    preempted += 1
+                elif kind == "evict":
+                    evicted += 1
             shares = max(running, step.occupancy), max(filled, step.filled)
             points[-1] = [seconds + step.step_ms / 1000, *shares, preempted, evicted]
             self._step_s = step.time_s

@@ -49,7 +49,7 @@ class Spans:
                 same += 1
             spans.append(Span(text[:same], thinking, *token[1:]))
             text, token[0] = text[same:], rest[same:]
-        return spans + [Span(text, thinking, None, [])] * bool(text)
+        return [*spans, Span(text, thinking, None, [])] if text else spans
 
 
 def _probability(logprob: float) -> float:
