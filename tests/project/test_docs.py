@@ -275,7 +275,11 @@ CHECKED_ONLY = {
 RUNNERS = {"python": run_python, "sh": run_shell, "json": run_json, "dotenv": run_dotenv}
 
 
-@pytest.mark.parametrize("block", BLOCKS, ids=lambda block: block.place)
+def as_case(block):
+    return pytest.param(block, id=block.place, marks=[pytest.mark.ray] if "import ray\n" in block.text else [])
+
+
+@pytest.mark.parametrize("block", [as_case(block) for block in BLOCKS])
 def test_a_block_runs(block, workplace, request):
     assert block.language in RUNNERS, f"Mark the block as one of {', '.join(RUNNERS)}"
     RUNNERS[block.language](block, request)

@@ -16,7 +16,8 @@ QUESTIONS = [
 ]
 
 
-def test_lm_eval_gets_the_same_from_the_server_as_from_transformers(smollm2, tmp_path):
+def test_lm_eval_gets_the_same_from_the_server_as_from_transformers(smollm2, tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)  # or it reports each load to its makers
     (tmp_path / "task.json").write_text(json.dumps(QUESTIONS))
     data = {"data_files": {"test": str(tmp_path / "task.json")}, "cache_dir": str(tmp_path)}
     common = {"dataset_path": "json", "dataset_kwargs": data, "test_split": "test", "doc_to_text": "text"}

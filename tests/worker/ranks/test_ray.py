@@ -11,6 +11,8 @@ from qwlab import Config, RequestError
 from qwlab.lab import ray_data
 from tests.support.engines import GREEDY, open_engine
 
+pytestmark = pytest.mark.ray
+
 
 @pytest.fixture(scope="module")
 def ray(tmp_path_factory):
