@@ -3,7 +3,7 @@
 import difflib
 import math
 import numbers
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -29,6 +29,13 @@ def flag(name: str, value: Any) -> bool:
     if not isinstance(plain, int) or plain not in (0, 1):
         raise RequestError(f"{name} must be True or False; got {value!r:.80}.")
     return bool(plain)
+
+
+def is_list(value: object) -> bool:
+    """Whether iterating gives its items. Text would give characters, and a dict or a table its keys."""
+    if isinstance(value, str | bytes | Mapping) or hasattr(value, "columns") or getattr(value, "ndim", 1) == 0:
+        return False
+    return isinstance(value, Iterable)
 
 
 def nearest(name: object, known: Iterable[str], cutoff: float = 0.6) -> str | None:

@@ -7,10 +7,11 @@ snapshots, and what remains to more pages. Before those, a little is left unused
 from dataclasses import dataclass, replace
 from typing import Any
 
+from qwlab.cache.layout import ITEMSIZE, CacheLayout
 from qwlab.config import Config
 from qwlab.report import GIB, Report
 from qwlab.spec import ModelSpec
-from qwlab.step import CHUNK, MAX_PROMPT_ROWS, MAX_ROW_SNAPSHOTS, ROUND
+from qwlab.step import CHUNK, MAX_PROMPT_ROWS, MAX_ROW_SNAPSHOTS, ROUND, SCORE_SLICE
 
 # What CUDA holds outside torch's allocator, rounded from an H100's: the bare context, and then with cuBLAS, the
 # kernels' code and the graphs.
@@ -18,7 +19,6 @@ CONTEXT_BYTES = 520 * 2**20
 RUNTIME_BYTES = 900 * 2**20
 NCCL_BYTES = GIB  # an allowance for its code and buffers, which has not been measured on two cards
 GRAPH_TOKENS = 1024  # the longest prompt piece that is replayed as a graph
-SCORE_SLICE = 128  # tokens whose logits exist at once while scoring
 DRAFTING_ROWS = 8  # a larger batch does not speculate: its steps are no longer waiting on the weights alone
 ADAPTER_BYTES = 160 * 2**20  # left free for each slot: nearly twice a rank of 16 on every module of the 35B model
 ADAPTER_GRAPH_BYTES = 128 * 2**20  # an allowance for the graphs that run with adapters
@@ -42,6 +42,7 @@ class MemoryPlan(Report):
     problem: str | None = None
     ranks: int = 1  # each has this plan
     speculation: str = "off"  # or mtp or ngram
+    dtype: str = "bfloat16"
 
     @property
     def drafting_rows(self) -> int:
@@ -105,7 +106,7 @@ def plan_memory(
     config: Config,
     *,
     weight_bytes: int,
-    itemsize: int,
+    dtype: str,
     on_gpu: bool,
     free_bytes: int | None = None,
     unforeseen_bytes: int = 0,
@@ -115,7 +116,7 @@ def plan_memory(
 
     `free_bytes` is what the card has free besides our context; `unforeseen_bytes` corrects an earlier plan.
     """
-    spec = spec.share(ranks)
+    spec, itemsize = spec.share(ranks), ITEMSIZE[dtype]
     limits = [] if free_bytes is None else [free_bytes + CONTEXT_BYTES]
     if config.max_gpu_memory_gb is not None:
         limits.append(int(config.max_gpu_memory_gb * GIB))
@@ -133,9 +134,9 @@ def plan_memory(
             fixed["speculation"] = DRAFTING_ROWS * ROUND * (journal + spec.vocab_size) * 4
         if on_gpu:
             fixed["graphs"] = 64 * 2**20 + 2 * activation_bytes(spec, min(tokens, GRAPH_TOKENS), 1, itemsize)
-            fixed["CUDA runtime"] = RUNTIME_BYTES + NCCL_BYTES * (ranks > 1 and config.collectives != "gloo")
-        plan = _divide(spec, config, budget, fixed, tokens, itemsize, on_gpu, ranks)
-        plans.append(replace(plan, speculation=speculation))
+            fixed["CUDA runtime"] = RUNTIME_BYTES + (NCCL_BYTES if ranks > 1 and config.collectives != "gloo" else 0)
+        plan = _divide(spec, config, budget, fixed, tokens, dtype, on_gpu, ranks)
+        plans.append(replace(plan, speculation=speculation, dtype=dtype))
     return max(plans, key=lambda plan: (plan.fits, plan.max_sequence_length if plan.fits else plan.longest_possible))
 
 
@@ -145,11 +146,12 @@ def _divide(
     budget: int | None,
     fixed: dict[str, int],
     tokens: int,
-    itemsize: int,
+    dtype: str,
     on_gpu: bool,
     ranks: int,
 ) -> MemoryPlan:
-    page_size, token_bytes, slot_bytes = config.block_size, spec.token_bytes(itemsize), spec.slot_bytes(itemsize)
+    layout, itemsize = CacheLayout.of(spec, config.block_size, dtype), ITEMSIZE[dtype]
+    page_size, token_bytes, slot_bytes = layout.page_size, layout.token_bytes, layout.slot_bytes
     wanted = config.max_sequence_length or spec.max_positions
     position_bytes, seat_bytes = spec.attention.rope.dims * 4, _seat_bytes(spec, wanted // page_size, itemsize, ranks)
     ceiling = (config.num_gpu_blocks or 2**40) * page_size
@@ -197,7 +199,8 @@ def _divide(
 
 def _seat_bytes(spec: ModelSpec, pages: int, itemsize: int, ranks: int) -> int:
     """One seat's lines in the worker's tables."""
-    size = spec.vocab_size * 73 // 8 + 4 * (pages + 128)  # logits, penalties, mask, page table
+    logits, bias, seen, allowed = spec.vocab_size * 4, spec.vocab_size * 4, spec.vocab_size, spec.vocab_size // 8
+    size = logits + bias + seen + allowed + 4 * (pages + 128)  # the last is its page table and its settings
     # Its steering vectors and masks, which are allocated on first use.
     size += len(spec.blocks) * (spec.hidden_size + (spec.experts.count if spec.experts else 0)) * itemsize
     if ranks > 1:

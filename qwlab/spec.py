@@ -127,14 +127,3 @@ class ModelSpec:
         if experts:
             experts = replace(experts, width=width(experts.width), shared_width=width(experts.shared_width))
         return replace(self, attention=attention, delta=delta, experts=experts, dense_width=width(self.dense_width))
-
-    def token_bytes(self, itemsize: int) -> int:
-        """Keys and values of one token, over all blocks."""
-        return self.count("attention") * 2 * self.attention.kv_heads * self.attention.head_dim * itemsize
-
-    def slot_bytes(self, itemsize: int) -> int:
-        """One sequence's recurrent state, which is always fp32, and its convolution rings."""
-        if self.delta is None:
-            return 0
-        state = self.delta.value_heads * self.delta.value_dim * self.delta.key_dim * 4
-        return self.count("delta") * (state + CONV_WIDTH * self.delta.channels * itemsize)

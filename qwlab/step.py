@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 CHUNK = 64  # tokens of a long row that the delta scan and attention take at once
 MAX_ROW_SNAPSHOTS = 4
-# A prompt's row ends a chunk early, as does each snapshot. A step has as many of those cuts as this many rows could
-# need, which the workspace is planned for; rows with fewer snapshots leave room for more rows.
+# Each prefill, and each snapshot in it, ends a chunk early. The workspace is planned for as many short chunks as this
+# many prefills could need, so prefills with fewer snapshots leave room for more of them.
 MAX_PROMPT_ROWS = 64
 ROUND = 4  # tokens of a row in a speculative step: its last one and three drafts
+SCORE_SLICE = 128  # tokens whose logits exist at once while scoring
 MAX_STOP_IDS = 32
 MAX_TOP_LOGPROBS = 64
 
@@ -48,7 +49,7 @@ class Seating:
     adapter: int = 0  # its slot, from 1
 
 
-class Tap(NamedTuple):
+class ProbeSpec(NamedTuple):
     """A checked `Probe`, less its positions."""
 
     kind: str
@@ -57,7 +58,7 @@ class Tap(NamedTuple):
     bins: range = range(0)  # of attention: their first positions. One more takes all from `bins.stop` on.
 
 
-Watches = Mapping[Tap, Sequence[int]]  # each one's positions, in order
+ProbePositions = Mapping[ProbeSpec, Sequence[int]]  # each one's positions, in order
 
 
 class Edit(NamedTuple):
@@ -86,7 +87,7 @@ class Row:
     # Guesses at what follows the seat's last output; the draft head replaces them. A step's rows all have them or none.
     drafts: list[int] | None = None
     edit: Edit | None = None  # comes with `seating`
-    watches: Watches | None = None  # within this row, whose `start` is then exact
+    probed: ProbePositions | None = None  # within this row, whose `start` is then exact
 
     @property
     def n(self) -> int:
@@ -95,7 +96,7 @@ class Row:
 
 @dataclass(slots=True)
 class Step:
-    """Copies to make first, in order, as (source, destination); then rows, those of one token first."""
+    """Copies to make first, in order, as (source, destination); then rows, decodes before prefills."""
 
     rows: list[Row]
     page_copies: list[tuple[int, int]] = field(default_factory=list)
@@ -119,3 +120,10 @@ class Result:
     rows: list[RowResult]
     device_ms: float
     graphed: bool
+
+
+class Problem(NamedTuple):
+    """Why a worker cannot run a step."""
+
+    state: str  # "stalled" if it may yet go on, or "failed"
+    message: str

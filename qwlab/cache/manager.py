@@ -9,14 +9,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
 
+from qwlab.cache.key import CacheKey
 from qwlab.cache.pool import PagePool
-from qwlab.cache.prefix import extend_chain
 
 CHEAP_TOKENS = 1024  # a state this shallow is quick to recompute, so it never displaces a deeper one
 
 
 @dataclass(eq=False)
-class Entry:
+class CacheEntry:
     """One sequence's share of the cache."""
 
     tokens: list[int]  # the sequence's own list
@@ -24,9 +24,9 @@ class Entry:
     pages: list[int] = field(default_factory=list)
     slot: int | None = None
     digests: list[bytes] = field(default_factory=list)
-    published: int = 0
+    published: int = 0  # pages that the prefix cache has been offered
     private: bool = False  # computed where hooks could edit it, so it must not be shared
-    root: bytes = b""  # the identity of the adapter that computes it
+    key: CacheKey = CacheKey()
 
 
 class CacheManager:
@@ -35,9 +35,10 @@ class CacheManager:
         self.pool = PagePool(pages)
         self.free_slots = list(range(slots - 1, -1, -1))
         self.snapshots: dict[bytes, int] = {}
-        self.parked: OrderedDict[Entry, int] = OrderedDict()  # entry -> when it was parked
-        # The slots that may be evicted, shallow and deep: slot -> its snapshot's digest or its parked entry.
-        self._spare: tuple[OrderedDict[int, bytes | Entry], ...] = (OrderedDict(), OrderedDict())
+        self.parked: OrderedDict[CacheEntry, int] = OrderedDict()  # entry -> when it was parked
+        # The slots that may be evicted, oldest first: slot -> its snapshot's digest, or its parked entry.
+        self._shallow: OrderedDict[int, bytes | CacheEntry] = OrderedDict()
+        self._deep: OrderedDict[int, bytes | CacheEntry] = OrderedDict()
         self._clock = count()
         self.page_copies: list[tuple[int, int]] = []
         self.slot_copies: list[tuple[int, int]] = []
@@ -47,7 +48,7 @@ class CacheManager:
         """The share of pages that running sequences hold; the others can all be evicted."""
         return self.pool.pinned / self.pool.size
 
-    def admit(self, entry: Entry, *, reuse: bool, most: int | None = None) -> int | None:
+    def admit(self, entry: CacheEntry, *, reuse: bool, most: int | None = None) -> int | None:
         """Give an entry a slot and pages for all its tokens, starting from the longest cached prefix, up to `most`.
 
         Returns how many tokens' pages matched, which may lie beyond any snapshot; or None if there is no room.
@@ -73,14 +74,14 @@ class CacheManager:
             self.grow(entry)
         if self.slot_count and entry.slot is None:
             if snapshot is not None:
-                self._spare[entry.length >= CHEAP_TOKENS].move_to_end(snapshot)
+                self._tier(entry.length).move_to_end(snapshot)
             entry.slot = self._take_slot(deep=True)
             assert entry.slot is not None, "there is a slot for every seat"
-            if snapshot not in (None, entry.slot):
-                self.slot_copies.append((snapshot, entry.slot))  # type: ignore[arg-type]
+            if snapshot is not None and snapshot != entry.slot:
+                self.slot_copies.append((snapshot, entry.slot))
         return matched
 
-    def grow(self, entry: Entry) -> bool:
+    def grow(self, entry: CacheEntry) -> bool:
         """One more page for a running entry, unless running sequences hold them all."""
         if self.pool.pinned == self.pool.size:
             return False
@@ -90,18 +91,18 @@ class CacheManager:
         self.pool.pin([page], 1)
         return True
 
-    def advance(self, entry: Entry, length: int) -> None:
+    def advance(self, entry: CacheEntry, length: int) -> None:
         """A step's result is back: its full pages can now serve others."""
         entry.length, full = length, length // self.page_size
         if full > entry.published and self.reuse and not entry.private:
-            extend_chain(entry.digests, entry.tokens, full, self.page_size, entry.root)
+            entry.key.extend_chain(entry.digests, entry.tokens, full, self.page_size)
             for index in range(entry.published, full):
                 self.pool.publish(entry.pages[index], entry.digests[index])
             entry.published = full
 
-    def reserve_snapshot(self, entry: Entry, length: int) -> tuple[bytes, int] | None:
+    def reserve_snapshot(self, entry: CacheEntry, length: int) -> tuple[bytes, int] | None:
         """A digest and a slot for the state after `length` tokens; None if it is known or no slot is spare."""
-        extend_chain(entry.digests, entry.tokens, length // self.page_size, self.page_size, entry.root)
+        entry.key.extend_chain(entry.digests, entry.tokens, length // self.page_size, self.page_size)
         digest = entry.digests[length // self.page_size - 1]
         slot = None if digest in self.snapshots else self._take_slot(deep=length >= CHEAP_TOKENS)
         return None if slot is None else (digest, slot)
@@ -112,9 +113,9 @@ class CacheManager:
             self.free_slots.append(slot)
         else:
             self.snapshots[digest] = slot
-            self._spare[length >= CHEAP_TOKENS][slot] = digest
+            self._tier(length)[slot] = digest
 
-    def park(self, entry: Entry) -> None:
+    def park(self, entry: CacheEntry) -> None:
         """A running entry stops. It keeps what it has for as long as nobody needs the room."""
         self.pool.pin(entry.pages, -1)
         self._trim(entry, self._pages_for(entry.length))
@@ -123,7 +124,7 @@ class CacheManager:
         else:
             self.drop(entry)
 
-    def drop(self, entry: Entry, *, stale: bool = False) -> None:
+    def drop(self, entry: CacheEntry, *, stale: bool = False) -> None:
         """Release all that an entry holds. It must not be running."""
         when = self.parked.get(entry) if stale else None
         self._unpark(entry)
@@ -135,13 +136,25 @@ class CacheManager:
             self.free_slots.append(entry.slot)
         entry.pages, entry.slot, entry.length, entry.published, entry.private = [], None, 0, 0, False
 
-    def reroot(self, entry: Entry, root: bytes) -> None:
-        """A parked entry goes on under this adapter, so what another one computed is of no use to it."""
-        if root != entry.root:
-            self.drop(entry)
-            entry.root, entry.digests = root, []
+    def rekey(self, entry: CacheEntry, key: CacheKey) -> None:
+        """An entry that is not running goes on under this key. It keeps what both keys would have computed alike."""
+        if key != entry.key:
+            length = entry.key.agreement(key)
+            self._rewind(entry, length)
+            del entry.digests[length // self.page_size :]
+            entry.key = key
 
-    def distrust(self, entry: Entry) -> None:
+    def clear(self) -> None:
+        """Forget all that no running sequence holds."""
+        for entry in list(self.parked):
+            self.drop(entry)
+        for digest in list(self.pool.by_digest):
+            self.pool.withdraw(digest)
+        self.free_slots += self.snapshots.values()
+        for index in (self.snapshots, self._shallow, self._deep):
+            index.clear()
+
+    def distrust(self, entry: CacheEntry) -> None:
         """Withdraw all that is filed under an entry's prefixes. A NaN reaches the earlier tokens of its own chunk."""
         entry.private = True
         for digest in entry.digests:
@@ -149,12 +162,12 @@ class CacheManager:
             if digest in self.snapshots:
                 self._evict_slot(self.snapshots[digest])
 
-    def truncate(self, entry: Entry, length: int) -> None:
+    def truncate(self, entry: CacheEntry, length: int) -> None:
         """Forget a parked entry's tokens from `length` on."""
         self._rewind(entry, length)
         del entry.tokens[length:], entry.digests[length // self.page_size :]
 
-    def _rewind(self, entry: Entry, length: int) -> None:
+    def _rewind(self, entry: CacheEntry, length: int) -> None:
         """Make a parked entry cover at most `length` tokens. A recurrent state cannot go back, so it is dropped."""
         if entry.length <= length:
             return
@@ -165,9 +178,9 @@ class CacheManager:
             self._trim(entry, full)
             entry.length, entry.published = full * self.page_size, min(entry.published, full)
 
-    def fork(self, parent: Entry, child: Entry) -> None:
+    def fork(self, parent: CacheEntry, child: CacheEntry) -> None:
         """Let a new entry share what it can of `parent`, for which no step may be in flight."""
-        length, child.root = parent.length, parent.root
+        length, child.key = parent.length, parent.key
         if length > len(child.tokens):
             length = 0 if self.slot_count else len(child.tokens) // self.page_size * self.page_size
         if not length:
@@ -193,7 +206,7 @@ class CacheManager:
             self.slot_copies.append((slot, child.slot))
         self._set_aside(child)
 
-    def check(self, running: list[Entry]) -> None:
+    def check(self, running: list[CacheEntry]) -> None:
         """Assert that every page and slot is accounted for exactly once."""
         pool, entries = self.pool, [*running, *self.parked]
         held = Counter(page for entry in entries for page in entry.pages)
@@ -202,34 +215,36 @@ class CacheManager:
         assert pool.pinned == len({page for entry in running for page in entry.pages})
         slots = [entry.slot for entry in entries if entry.slot is not None]
         assert sorted([*slots, *self.snapshots.values(), *self.free_slots]) == list(range(self.slot_count))
-        assert sum(map(len, self._spare)) == len(self.snapshots) + len(self.parked) * bool(self.slot_count)
+        assert len(self._shallow) + len(self._deep) == len(self.snapshots) + (
+            len(self.parked) if self.slot_count else 0
+        )
 
     def _pages_for(self, length: int) -> int:
         return -(-length // self.page_size)
 
-    def _match(self, entry: Entry) -> list[int]:
+    def _match(self, entry: CacheEntry) -> list[int]:
         """Short of the last token, which has to run to give logits."""
         hits = []
         for index in range((len(entry.tokens) - 1) // self.page_size):
-            extend_chain(entry.digests, entry.tokens, index + 1, self.page_size, entry.root)
+            entry.key.extend_chain(entry.digests, entry.tokens, index + 1, self.page_size)
             if (page := self.pool.by_digest.get(entry.digests[index])) is None:
                 break
             hits.append(page)
         return hits
 
-    def _trim(self, entry: Entry, pages: int) -> None:
+    def _trim(self, entry: CacheEntry, pages: int) -> None:
         self.pool.release(entry.pages[pages:], next(self._clock))
         del entry.pages[pages:]
 
-    def _set_aside(self, entry: Entry) -> None:
+    def _set_aside(self, entry: CacheEntry) -> None:
         self.parked[entry] = next(self._clock)
         if entry.slot is not None:
-            self._spare[entry.length >= CHEAP_TOKENS][entry.slot] = entry
+            self._tier(entry.length)[entry.slot] = entry
 
-    def _unpark(self, entry: Entry) -> None:
+    def _unpark(self, entry: CacheEntry) -> None:
         if self.parked.pop(entry, None) is not None and entry.slot is not None:
-            for tier in self._spare:
-                tier.pop(entry.slot, None)
+            self._shallow.pop(entry.slot, None)
+            self._deep.pop(entry.slot, None)
 
     def _take_page(self) -> int | None:
         pool = self.pool
@@ -241,15 +256,18 @@ class CacheManager:
             self.drop(entry, stale=True)
         return pool.take() if pool.free or pool.idle else None
 
+    def _tier(self, length: int) -> OrderedDict[int, bytes | CacheEntry]:
+        return self._deep if length >= CHEAP_TOKENS else self._shallow
+
     def _take_slot(self, *, deep: bool) -> int | None:
-        tier = self._spare[0] or (self._spare[1] if deep else None)
+        tier = self._shallow or (self._deep if deep else None)
         if not self.free_slots and tier:
             self._evict_slot(next(iter(tier)))
         return self.free_slots.pop() if self.free_slots else None
 
     def _evict_slot(self, slot: int) -> None:
-        tier = self._spare[slot in self._spare[1]]
-        if isinstance(owner := tier[slot], Entry):
+        tier = self._deep if slot in self._deep else self._shallow
+        if isinstance(owner := tier[slot], CacheEntry):
             self._note("evict", f"a parked sequence of {owner.length:,} tokens, for its slot")
             self.drop(owner)
         else:

@@ -1,19 +1,10 @@
-"""What names a prefix, and where a recurrent state is worth keeping."""
+"""Where in a prompt a recurrent state is worth keeping."""
 
-import hashlib
-from array import array
 from collections.abc import Iterable
 
 SNAPSHOT_EVERY = 16_384
 # A question usually follows its document, so a long prompt also gets snapshots this far before its end.
 BEFORE_THE_END = (256, 2048)
-
-
-def extend_chain(digests: list[bytes], tokens: list[int], pages: int, page_size: int, root: bytes = b"") -> None:
-    """Grow `digests` to `pages` entries. Each stands for `root`, its page's tokens and all before them."""
-    for index in range(len(digests), pages):
-        page = array("i", tokens[index * page_size : (index + 1) * page_size]).tobytes()
-        digests.append(hashlib.blake2b((digests[-1] if digests else root) + page, digest_size=16).digest())
 
 
 def snapshot_lengths(prompt_length: int, marks: Iterable[int], page_size: int) -> list[int]:

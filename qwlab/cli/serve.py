@@ -8,10 +8,11 @@ from contextlib import closing
 from qwlab.cli.terminal import note
 from qwlab.config import Config
 from qwlab.engine.engine import InferenceEngine
-from qwlab.errors import ConfigError
+from qwlab.errors import ConfigError, EngineError
 from qwlab.lab.describe import count
 
 KEY_VARIABLE = "QWLAB_API_KEY"
+POLL_S = 0.5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,7 +55,11 @@ def run(config: Config, args: argparse.Namespace) -> int:
         try:
             tools = f", with {count(len(server.tools), 'MCP tool')}" if args.mcp_config else ""
             note(f"Serving {server.model} at {server.base_url}{tools}")
-            server.wait()
+            # A suspended rank may go on, but one that has died never will. Leave the restart to a supervisor.
+            while not server.closed and engine.status().state != "failed":
+                server.wait(POLL_S)
+            if problem := engine.status().problem:
+                raise EngineError(problem)
         finally:
             server.close(0)
             for number, handler in before.items():

@@ -2,36 +2,25 @@
 
 import itertools
 import os
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 from qwlab.engine.loop import Loop
+from qwlab.engine.sequence import NO_ADAPTER, Adapter
 from qwlab.errors import BudgetError, RequestError
-
-if TYPE_CHECKING:
-    from qwlab.loader.lora import Pairs
-
-
-class Adapter(NamedTuple):
-    slot: int  # from 1
-    identity: bytes  # of the contents, since a name may come to mean other weights
-    pairs: "Pairs"
-
-
-BASE = Adapter(0, b"", {})
 
 
 class Adapters:
-    """`add` and `remove` need the loop's guard. `loaded` is replaced and never changed, so anyone may read it."""
+    """`add` and `remove` need the guard. `loaded` is replaced and never changed, so anyone may read it."""
 
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: Loop, most: int) -> None:
         self.loaded: dict[str, Adapter] = {}
         self.nbytes = 0  # on a device
-        self._loop = loop
+        self._loop, self._most = loop, most
 
     def find(self, name: Any) -> Adapter:
         loaded = self.loaded
         if name is None:
-            return BASE
+            return NO_ADAPTER
         if not isinstance(name, str) or name not in loaded:
             advice = f"Loaded: {', '.join(map(repr, loaded))}" if loaded else "Call add_adapter(name, path) first"
             raise RequestError(f"There is no adapter {name!r:.80}. {advice}.")
@@ -46,7 +35,7 @@ class Adapters:
         if not isinstance(path, str | os.PathLike):
             raise RequestError(f"An adapter's path must be a folder or a hub id, not {type(path).__name__}.")
         slot, worker = self._slot_for(name), self._loop.worker
-        pairs = read_adapter(path, worker.model.spec, worker.dtype)
+        pairs = read_adapter(path, worker.spec, worker.plan.dtype)
         return Adapter(slot, identity(pairs), pairs)
 
     def add(self, name: str, adapter: Adapter) -> None:
@@ -57,7 +46,7 @@ class Adapters:
         self._change(name, {other: adapter for other, adapter in self.loaded.items() if other != name})
 
     def _slot_for(self, name: str) -> int:
-        loaded, most = self.loaded, self._loop.config.max_adapters
+        loaded, most = self.loaded, self._most
         if name in loaded:
             return loaded[name].slot
         if len(loaded) >= most:
@@ -71,7 +60,7 @@ class Adapters:
         scheduler = self._loop.scheduler
         if users := sum(run.options.adapter == name for run in (*scheduler.running, *scheduler.waiting)):
             raise RequestError(
-                f"The adapter {name!r} is in use by {users} unfinished request{'s' * (users > 1)}. "
+                f"The adapter {name!r} is in use by {users} unfinished request{'s' if users > 1 else ''}. "
                 "Let them finish, or close their iterators."
             )
         try:

@@ -3,7 +3,7 @@
 from qwlab.step import ROUND
 
 # In drafts accepted a round. On an H100 a round costs nearly two plain steps.
-HOPE, BREAK_EVEN = 2.0, 0.9
+FIRST_GAIN, BREAK_EVEN = 2.0, 0.9
 WEIGHT = 0.1  # of the latest round in the running mean
 RECOVERY = 0.002  # a plain step adds this, so a sequence that gave up tries again about every 45 tokens
 WINDOW = 16_384  # tokens that an n-gram is looked for in
@@ -14,14 +14,14 @@ class Drafter:
     """One run's record of acceptance, and its recent tokens as a string, which Python searches quickly."""
 
     def __init__(self) -> None:
-        self.gain = HOPE
+        self.gain = FIRST_GAIN
         self._recent, self._known = "", 0
 
     def note(self, accepted: int | None) -> None:
         """A step's outcome: how many drafts were accepted, or None if it had none."""
         if accepted is not None:
             self.gain += WEIGHT * (accepted - self.gain)
-        elif self.gain < HOPE:
+        elif self.gain < FIRST_GAIN:
             self.gain += RECOVERY
 
     def propose(self, tokens: list[int], position: int) -> list[int] | None:

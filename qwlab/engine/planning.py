@@ -19,7 +19,7 @@ def find_model(config: Config, *, weights: bool) -> tuple[str, Path]:
     from qwlab.loader.hub import locate
 
     try:
-        return config.model_path, locate(config.model_path, weights=weights)
+        return config.model_path, locate(config.model_path, weights=weights).absolute()
     except CheckpointError as error:
         if (source := config.source("model_path")) not in ("argument", "default"):
             place = "the environment" if source == "environment" else source

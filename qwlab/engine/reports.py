@@ -3,13 +3,13 @@
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from qwlab.engine.request.parser import Requests
+from qwlab.engine.runtime import Runtime
 from qwlab.report import GIB, Report
 
 
 @dataclass(frozen=True, repr=False)
 class Status(Report):
-    state: str  # new, ready or closed
+    state: str  # new, ready or closed; with several ranks also stalled or failed
     model: str
     family: str | None = None
     device: str | None = None
@@ -27,15 +27,16 @@ class Status(Report):
     waiting: int = 0
     admitting: bool = False  # False between the high watermark and the low one
     adapters: tuple[str, ...] = ()
+    problem: str | None = None  # why it has stalled or failed
 
     def headline(self) -> str:
-        return f"{self.model}: {self.state}"
+        return f"{self.model}: {self.state}" + (f". {self.problem}" if self.problem else "")
 
     def records(self) -> list[dict[str, Any]]:
         return [asdict(self)]
 
     def shown(self) -> list[dict[str, Any]]:
-        items = list(asdict(self).items())[2:] if self.state == "ready" else []
+        items = list(asdict(self).items())[2:-1] if self.state == "ready" else []
         return [{"name": name, "value": value} for name, value in items]
 
 
@@ -94,34 +95,36 @@ class Memory(Report):
         return rows
 
 
-def status_of(name: str, requests: Requests, sequences: int) -> Status:
-    worker, scheduler, plan = requests.loop.worker, requests.loop.scheduler, requests.plan
+def status_of(runtime: Runtime, sequences: int) -> Status:
+    worker, scheduler, plan = runtime.worker, runtime.loop.scheduler, runtime.plan
+    problem = worker.problem()
     return Status(
-        "ready",
-        name,
-        family=worker.model.spec.family,
+        problem.state if problem else "ready",
+        runtime.name,
+        family=worker.spec.family,
         device=worker.description,
-        dtype=str(worker.dtype).removeprefix("torch."),
+        dtype=plan.dtype,
         kernels=worker.ops.name,
-        graphs=len(worker.graphs or ()),
+        graphs=worker.graph_count,
         prefix_cache=scheduler.cache.reuse,
         speculation=plan.speculation,
         max_sequence_length=plan.max_sequence_length,
         max_num_seqs=plan.seats,
         max_num_batched_tokens=plan.step_tokens,
         sequences=sequences,
-        sessions=len(requests.sequences.sessions),
+        sessions=len(runtime.sessions),
         running=len(scheduler.running),
         waiting=len(scheduler.waiting),
         admitting=not (scheduler.paused and scheduler.running),
-        adapters=tuple(requests.adapters.loaded),
+        adapters=tuple(runtime.adapters.loaded),
+        problem=problem.message if problem else None,
     )
 
 
-def memory_of(requests: Requests) -> Memory:
+def memory_of(runtime: Runtime) -> Memory:
     """Takes no lock, so that a display in another thread never waits for a step."""
-    loop, plan, cache = requests.loop, requests.plan, requests.cache
-    banks = {"adapters": requests.adapters.nbytes} if requests.adapters.loaded else {}
+    config, plan, cache = runtime.config, runtime.plan, runtime.cache
+    banks = {"adapters": runtime.adapters.nbytes} if runtime.adapters.loaded else {}
     device = DeviceMemory(
         "",
         plan.budget_bytes,
@@ -134,6 +137,6 @@ def memory_of(requests: Requests) -> Memory:
         snapshots=len(cache.snapshots),
         snapshot_bytes=len(cache.snapshots) * plan.parts["state"] // (plan.slots or 1),
     )
-    plans = getattr(loop.worker, "plans", None) or {str(loop.worker.device): plan}  # a RankGroup has one for each rank
-    devices = tuple(replace(device, device=name, parts=each.parts | banks) for name, each in plans.items())
-    return Memory(devices, loop.config.high_watermark, loop.config.low_watermark)
+    each = runtime.worker.device_parts.items()
+    devices = tuple(replace(device, device=name, parts=parts | banks) for name, parts in each)
+    return Memory(devices, config.high_watermark, config.low_watermark)

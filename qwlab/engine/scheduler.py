@@ -1,10 +1,11 @@
-"""Admission, the token budget and preemption. Decoding rows go first; prompts share what is left of a step."""
+"""Admission, the token budget and preemption. Decode rows go first; prefills share what is left of a step."""
 
 import time
 from bisect import bisect_right
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
+from qwlab.cache.key import CacheKey
 from qwlab.cache.manager import CacheManager
 from qwlab.cache.prefix import snapshot_lengths
 from qwlab.config import Config
@@ -20,43 +21,50 @@ class Scheduler:
         self.cache = CacheManager(plan.pages, plan.page_size, plan.slots, config.prefix_cache, note)
         self.waiting: OrderedDict[Run, None] = OrderedDict()
         self.running: list[Run] = []  # oldest first
-        self.private = False  # hooks may be editing activations
+        self.weights_version = 0
         self.paused = False  # between reaching the high watermark and falling to the low one
         self.step_size = 0  # tokens in the latest step
         self.guides: list[Guide] = []  # of its rows that sample
         self._step_tokens, self._high, self._low = plan.step_tokens, config.high_watermark, config.low_watermark
         self._seats = list(range(plan.seats - 1, -1, -1))
+        self._hooks: Hashable = ()  # of the step that is being scheduled
         self._refused: Run | None = None  # found no room; not worth asking again until somebody leaves
         self._note, self._drafting_rows, self._ngrams = note, plan.drafting_rows, plan.speculation == "ngram"
         self.drafting = "auto"  # or "always" or "never", whatever is accepted
 
-    def schedule(self) -> tuple[Step, list[Run]]:
-        """The next step, which may have no rows, and the run behind each row."""
+    def key_of(self, run: Run) -> CacheKey:
+        return CacheKey(self.weights_version, run.adapter.identity, run.options.changes)
+
+    def schedule(self, hooks: Hashable = (), remote: bool | None = None) -> tuple[Step, list[Run]]:
+        """The next step, which may have no rows, and the run behind each row.
+
+        The step will pass through `hooks`. With `remote` it takes only the server's runs, or only the others.
+        """
         rows: dict[Run, Row] = {}
-        page_size, self.guides = self.cache.page_size, []
+        page_size, self.guides, self._hooks = self.cache.page_size, [], hooks
         for run in self.running:  # preemption only shortens the part not yet visited
-            if run.prompt_end <= run.scheduled <= run.limit - 2:
+            if run.prompt_end <= run.scheduled <= run.limit - 2 and remote in (None, run.remote):
                 if run.scheduled < run.pages_sent * page_size or self._has_page(run):
                     rows[run] = self._row(run, None)
-        room, cuts = self._step_tokens - len(rows), MAX_PROMPT_ROWS * (1 + MAX_ROW_SNAPSHOTS)
-        reading = (run for run in list(self.running) if run.scheduled < run.prompt_end)
-        while room > 0 and cuts > MAX_ROW_SNAPSHOTS and (reader := next(reading, None) or self._admit()):
-            end = self._piece_end(reader, room)
-            room -= end - reader.scheduled
-            cuts -= 1 + bisect_right(reader.snapshot_lengths, end)
-            rows[reader] = self._row(reader, reader.sequence.tokens[reader.scheduled : end])
+        room, short_chunks = self._step_tokens - len(rows), MAX_PROMPT_ROWS * (1 + MAX_ROW_SNAPSHOTS)
+        begun = (run for run in list(self.running) if run.scheduled < run.prompt_end and remote in (None, run.remote))
+        while room > 0 and short_chunks > MAX_ROW_SNAPSHOTS and (prefill := next(begun, None) or self._admit(remote)):
+            end = self._prefill_end(prefill, room)
+            room -= end - prefill.scheduled
+            short_chunks -= 1 + bisect_right(prefill.snapshot_lengths, end)
+            rows[prefill] = self._row(prefill, prefill.sequence.tokens[prefill.scheduled : end])
         self.step_size = self._step_tokens - room
         if not rows:
             return Step([]), []
         if len(rows) <= self._drafting_rows and self.drafting != "never":
             self._add_drafts(rows)
-        if self.private:
+        if hooks:
             for run in rows:
-                run.sequence.cache.private = True
+                run.sequence.hooks, run.sequence.cache.private, run.hooked = hooks, True, True
         self._add_snapshots(rows)
         cache = self.cache
         step = Step(list(rows.values()), cache.page_copies, cache.slot_copies)
-        step.adapted = any(run.adapter for run in rows)
+        step.adapted = any(run.adapter.slot for run in rows)
         cache.page_copies, cache.slot_copies = [], []
         return step, list(rows)
 
@@ -66,9 +74,9 @@ class Scheduler:
         if run.seat is not None:
             self.running.remove(run)
             self._seats.append(run.seat)
-            run.seat, run.stay, self._refused = None, run.stay + 1, None
+            run.seat, run.departures, self._refused = None, run.departures + 1, None
             self.cache.park(run.sequence.cache)
-        if not keep or run.options.edit:  # a later run may have another edit, or none
+        if not keep:
             self.cache.drop(run.sequence.cache)
 
     def requeue(self, run: Run) -> None:
@@ -80,7 +88,7 @@ class Scheduler:
     def _has_page(self, run: Run) -> bool:
         entry = run.sequence.cache
         while run.scheduled >= len(entry.pages) * self.cache.page_size and not self.cache.grow(entry):
-            self._watch()
+            self._check_watermarks()
             newest = self.running[-1]
             self._note("preempt", f"sequence {newest.sequence.id}, at {len(newest.sequence.tokens):,} tokens")
             self.requeue(newest)
@@ -88,7 +96,7 @@ class Scheduler:
                 return False
         return True
 
-    def _watch(self) -> None:
+    def _check_watermarks(self) -> None:
         occupancy = self.cache.occupancy
         if not self.paused and occupancy >= self._high:
             self.paused = True
@@ -97,20 +105,21 @@ class Scheduler:
             self.paused = False
             self._note("low_watermark", f"admission resumes at {occupancy:.0%}")
 
-    def _admit(self) -> Run | None:
-        self._watch()
+    def _admit(self, remote: bool | None) -> Run | None:
+        self._check_watermarks()
         run = next(iter(self.waiting), None)
-        if run is None or run is self._refused or self.paused or not self._seats:
+        if run is None or run is self._refused or self.paused or not self._seats or remote not in (None, run.remote):
             return None
         entry, length = run.sequence.cache, len(run.sequence.tokens)
-        if afresh := run.scoring or run.options.edit:
-            self.cache.drop(entry)  # a cached position has no logits, and was not edited
+        # A cached position has no logits to score, and what other hooks have touched is of no use.
+        if run.scoring or (entry.private and run.sequence.hooks != self._hooks):
+            self.cache.drop(entry)
+        self.cache.rekey(entry, self.key_of(run))
         probed = run.recorder.next_position() if run.recorder else None
-        matched = self.cache.admit(entry, reuse=not (afresh or self.private), most=probed)
+        matched = self.cache.admit(entry, reuse=not (run.scoring or self._hooks), most=probed)
         if matched is None:
             self._refused = run
             return None
-        entry.private |= run.options.edit is not None
         del self.waiting[run]
         self.running.append(run)
         run.seat, run.seated, run.pages_sent, run.mask_sent = self._seats.pop(), False, 0, None
@@ -122,7 +131,7 @@ class Scheduler:
             run.admitted_at, run.cached_tokens = time.perf_counter(), min(entry.length, run.start)
         return run
 
-    def _piece_end(self, run: Run, room: int) -> int:
+    def _prefill_end(self, run: Run, room: int) -> int:
         end, lengths = min(run.prompt_end, run.scheduled + room), run.snapshot_lengths
         if run.recorder and (at := run.recorder.next_position(run.scheduled, "state")) is not None:
             end = min(end, at + 1)  # a state is only seen at the end of a row
@@ -140,7 +149,7 @@ class Scheduler:
             if run.guide.mask is not run.mask_sent:
                 row.allowed = run.mask_sent = run.guide.mask
         if run.recorder:
-            row.watches = run.recorder.within(row.start, run.scheduled)
+            row.probed = run.recorder.within(row.start, run.scheduled)
         if tokens is None:
             return row
         row.sample = run.scheduled == run.prompt_end < run.limit
@@ -150,7 +159,7 @@ class Scheduler:
             sampling, cut, run.seated = run.options.sampling, sequence.prompt_length, True
             history = sequence.tokens if sampling.adjusts_logits else []
             slot, masked = sequence.cache.slot or 0, run.guide is not None
-            row.seating = Seating(sampling, run.limit, slot, history[:cut], history[cut:], masked, run.adapter)
+            row.seating = Seating(sampling, run.limit, slot, history[:cut], history[cut:], masked, run.adapter.slot)
             row.edit = run.options.edit
         return row
 
@@ -160,7 +169,7 @@ class Scheduler:
 
     def _add_drafts(self, rows: dict[Run, Row]) -> None:
         """If every row is decoding freely, and enough of their drafts are likely to be accepted."""
-        if self.private or any(row.tokens or run.guide for run, row in rows.items()):
+        if self._hooks or any(row.tokens or run.guide for run, row in rows.items()):
             return
         for run, row in rows.items():
             if run.options.edit or (run.recorder and run.recorder.next_position(row.start) is not None):

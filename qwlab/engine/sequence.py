@@ -1,16 +1,20 @@
 """A sequence, and one run of it: from being queued until it finishes and is parked again."""
 
 import random
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
 
-from qwlab.cache.manager import Entry
+from qwlab.cache.manager import CacheEntry
 from qwlab.engine.drafts import Drafter
 from qwlab.engine.reply.recorder import Recorder
 from qwlab.engine.request.guide import Guide
 from qwlab.engine.request.options import Options
-from qwlab.errors import QwlabError
+
+if TYPE_CHECKING:
+    from qwlab.loader.lora import Pairs
 
 _SEEDS = random.SystemRandom()
 
@@ -19,31 +23,49 @@ def new_seed() -> int:
     return _SEEDS.getrandbits(32)
 
 
+class Adapter(NamedTuple):
+    slot: int  # in the worker, from 1
+    identity: bytes  # for the cache's key
+    pairs: "Pairs"
+
+
+NO_ADAPTER = Adapter(0, b"", {})
+
+
 class Sequence:
+    """Its tokens are the truth: its cache may be evicted at any time, and computed again from them."""
+
     def __init__(self, id: int, tokens: list[int]) -> None:
-        self.id, self.tokens, self.cache = id, tokens, Entry(tokens)
+        self.id, self.tokens, self.cache = id, tokens, CacheEntry(tokens)
         self.seed = new_seed()
         self.prompt_length = len(tokens)  # penalties count what follows as generated
         self.delivered = len(tokens)  # the engine runs ahead; the user has seen this many
+        self.delivering = threading.Lock()  # an iterator moves `delivered` without the guard
         self.run: Run | None = None  # the latest
+        self.hooks: Hashable = ()  # those that its latest step passed through
 
 
 @dataclass(eq=False)
 class Run:
+    """Other threads read it without the guard, so `finish_reason` is set after all that a reply is made from."""
+
     sequence: Sequence
     options: Options
     start: int  # the reply is tokens[start:]
     limit: int  # the most tokens that the sequence may reach
-    marks: tuple[int, ...] = ()
+    marks: tuple[int, ...] = ()  # these two are its `Request`'s
+    remote: bool = False
     ends_at: Callable[[int], bool] | None = None  # told each token; True if a stop string is complete
     on_finish: Callable[["Run"], None] | None = None
     guide: Guide | None = None
-    adapter: int = 0  # its slot
+    adapter: Adapter = NO_ADAPTER
     recorder: Recorder | None = None
+    followers: list["Run"] = field(default_factory=list)  # they join the queue when its prefill is done
+    hooked: bool = False  # some step of it passed through hooks
 
-    # While it has a seat. A step's row counts only if `stay` has not changed since it was scheduled.
+    # While it has a seat. A step's row counts only if `departures` has not changed since it was scheduled.
     seat: int | None = None
-    stay: int = 0
+    departures: int = 0  # from a seat
     seated: bool = False  # the worker has been told
     prompt_end: int = 0  # tokens that the host had at admission, and so sends
     scheduled: int = 0  # tokens run or in flight, as if every draft in flight were accepted
@@ -58,7 +80,7 @@ class Run:
     prompt_top_logprobs: list[dict[int, float]] = field(default_factory=list)
     cached_tokens: int = 0
     finish_reason: str | None = None
-    error: QwlabError | None = None
+    error: BaseException | None = None
     queued_at: float = field(default_factory=time.perf_counter)
     admitted_at: float | None = None
     first_token_at: float | None = None
@@ -67,3 +89,9 @@ class Run:
     @property
     def scoring(self) -> bool:
         return self.options.prompt_logprobs and len(self.prompt_logprobs) < self.start - 1
+
+    @property
+    def prefilled(self) -> int:
+        """During a prefill, the tokens that it has done; at other times, 0."""
+        done = self.sequence.cache.length
+        return done if self.seat is not None and done < self.prompt_end else 0

@@ -17,12 +17,11 @@ class Sessions:
         return len(self._parked)
 
     def resume(self, session_id: Hashable, sequence: Sequence, cache: CacheManager) -> None:
-        """Hand the session's cache to a new turn's sequence, if that has the same adapter and first tokens."""
+        """Hand the session's cache to a new turn's sequence, if that begins with the same tokens."""
         if (old := self._parked.pop(session_id, None)) is None:
             return
         entry = old.cache
-        fits = entry.root == sequence.cache.root and entry.length < len(sequence.tokens)
-        if fits and sequence.tokens[: entry.length] == old.tokens[: entry.length]:
+        if entry.length < len(sequence.tokens) and sequence.tokens[: entry.length] == old.tokens[: entry.length]:
             del entry.digests[entry.length // cache.page_size :]
             entry.tokens, sequence.cache = sequence.tokens, entry
         else:

@@ -76,4 +76,5 @@ class Trace(Report):
 
     def headline(self) -> str:
         events = "".join(f", {n:,} {kind}" for kind, n in sorted(self._counts.items()) if kind != "step")
-        return f"{self.count('step'):,} steps{events}." + " The latest:" * bool(self.steps)
+        counts = f"{self.count('step'):,} steps{events}."
+        return f"{counts} The latest:" if self.steps else counts

@@ -148,18 +148,18 @@ def attend(q: Tensor, gate: Tensor | None, pages: Pages, batch: Batch) -> Tensor
         "PAGE": page_size,
         "SCALE": math.log2(math.e) / math.sqrt(dim),
     }
-    if batch.singles:
-        width, count = batch.width, batch.singles // batch.width
+    if batch.decodes:
+        width, count = batch.width, batch.decodes // batch.width
         splits, fill, tile = tiles.decode_attention(card, count * kv_heads, dim)
-        partial = q.new_empty(batch.singles, heads, splits, dim, dtype=torch.float32)
-        log_sums = q.new_empty(batch.singles, heads, splits, dtype=torch.float32)
+        partial = q.new_empty(batch.decodes, heads, splits, dim, dtype=torch.float32)
+        log_sums = q.new_empty(batch.decodes, heads, splits, dtype=torch.float32)
         launch(
             _decode, (kv_heads, count, splits), q, *pages, partial, log_sums, *rows, splits, fill,
             WIDTH=width, ROWS=max(power_of_two(width * heads // kv_heads), 16), **shape, **tile,
         )  # fmt: skip
         most, block_d = (16, dim) if splits <= 16 else (tiles.MOST_SPLITS, 32)
         launch(
-            _merge, (batch.singles * heads, dim // block_d), partial, log_sums, gate, out, batch.positions, splits,
+            _merge, (batch.decodes * heads, dim // block_d), partial, log_sums, gate, out, batch.positions, splits,
             fill, GATE_STRIDE=gate_stride, HEADS=heads, DIM=dim, WIDTH=width, BLOCK=tile["BLOCK"], SPLITS=most,
             BLOCK_D=block_d,
         )  # fmt: skip

@@ -115,7 +115,7 @@ def _delta_step(x, conv, decay_rate, dt_bias, norm, states, rings, journal, out,
 
 
 def delta_step(x: Tensor, weights: DeltaWeights, spec: DeltaSpec, slots: Slots, batch: Batch, out: Tensor) -> None:
-    rows = batch.singles // batch.width
+    rows = batch.decodes // batch.width
     tile = tiles.delta_step(card_of(x), rows, batch.width, spec.value_dim)
     programs, following = spec.value_heads * spec.value_dim // tile["BLOCK_V"], weights.out.parts[0]
     ahead = tiles.delta_ahead(batch.width, programs, *following.shape) if isinstance(following, Tensor) else None
@@ -127,7 +127,7 @@ def delta_step(x: Tensor, weights: DeltaWeights, spec: DeltaSpec, slots: Slots, 
         **sizes(x, spec), **tile,
     )  # fmt: skip
     if tile["BLOCK_V"] < spec.value_dim:
-        gated_norm_(out[: batch.singles], split_inputs(x[: batch.singles], spec)[1], weights.out_norm)
+        gated_norm_(out[: batch.decodes], split_inputs(x[: batch.decodes], spec)[1], weights.out_norm)
 
 
 @triton.jit(do_not_specialize=["slot_count", "lines"])
@@ -161,7 +161,7 @@ def delta_commit(slots: Slots, spec: DeltaSpec, batch: Batch) -> None:
     assert slots.journal is not None
     (blocks, lines, notes), parts = slots.journal.shape, spec.value_heads * spec.value_dim // 32
     launch(
-        _delta_commit, (parts, batch.singles // batch.width, blocks), *slots, batch.positions, batch.slots,
+        _delta_commit, (parts, batch.decodes // batch.width, blocks), *slots, batch.positions, batch.slots,
         slots.states.shape[1], lines, CHANNELS=spec.channels, HEADS=spec.value_heads, DK=spec.key_dim,
         DV=spec.value_dim, WIDTH=batch.width, NOTES=notes, SHARE=power_of_two(ceil_div(spec.channels, parts)),
         num_warps=8,

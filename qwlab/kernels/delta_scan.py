@@ -58,11 +58,11 @@ def _convolve(x, conv, rings, mixed, chunks, positions, slots, STRIDE: tl.conste
 
 
 @triton.jit
-def _keep_rings(x, rings, spans, positions, slots, STRIDE: tl.constexpr, CHANNELS: tl.constexpr, BLOCK: tl.constexpr,
+def _keep_rings(x, rings, prefills, positions, slots, STRIDE: tl.constexpr, CHANNELS: tl.constexpr, BLOCK: tl.constexpr,
                 PDL: tl.constexpr):  # fmt: skip
     """Store each row's last inputs. It is a launch of its own because several programs above read the old ones."""
-    span = spans + tl.program_id(1) * 4
-    first, count = tl.load(span), tl.load(span + 1)
+    prefill = prefills + tl.program_id(1) * 4
+    first, count = tl.load(prefill), tl.load(prefill + 1)
     position, slot = tl.load(positions + first), tl.load(slots + first).to(tl.int64)
     back = count - 4 + tl.arange(0, 4)[:, None]
     channels = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
@@ -110,14 +110,14 @@ def _solve(x, mixed, decay_rate, dt_bias, solved, scores, totals, chunks, STRIDE
 
 
 @triton.jit
-def _walk(mixed, solved, scores, totals, states, out, spans, chunks, positions, slots, STRIDE: tl.constexpr,
+def _walk(mixed, solved, scores, totals, states, out, prefills, chunks, positions, slots, STRIDE: tl.constexpr,
           KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, CHUNK: tl.constexpr,
           BLOCK_V: tl.constexpr, PDL: tl.constexpr):  # fmt: skip
     """One program carries BLOCK_V value dims of one head through one row's chunks, with the state in registers."""
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * DK + HEADS * DV
-    head, span = tl.program_id(1), spans + tl.program_id(2) * 4
-    first, first_chunk = tl.load(span), tl.load(span + 2)
-    end_chunk = first_chunk + tl.load(span + 3)
+    head, prefill = tl.program_id(1), prefills + tl.program_id(2) * 4
+    first, first_chunk = tl.load(prefill), tl.load(prefill + 2)
+    end_chunk = first_chunk + tl.load(prefill + 3)
     offset, key_dims = tl.arange(0, CHUNK), tl.arange(0, DK)
     value_dims = head * DV + tl.program_id(0) * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
     in_slot = states + value_dims * DK + key_dims[:, None]
@@ -149,7 +149,7 @@ def _walk(mixed, solved, scores, totals, states, out, spans, chunks, positions, 
 
 
 def delta_scan(x: Tensor, weights: DeltaWeights, spec: DeltaSpec, slots: Slots, batch: Batch, out: Tensor) -> None:
-    chunks, rows, heads = len(batch.chunks), len(batch.spans), spec.value_heads
+    chunks, rows, heads = len(batch.chunks), len(batch.prefills), spec.value_heads
     shape, where = {"CHUNK": CHUNK, **sizes(x, spec)}, (batch.positions, batch.slots)
     mixed = x.new_empty(len(x), spec.channels)
     # Where keys repeat, the terms of these two nearly cancel: in bf16 the output would be off by 12%, in fp16 by 1%.
@@ -160,7 +160,7 @@ def delta_scan(x: Tensor, weights: DeltaWeights, spec: DeltaSpec, slots: Slots, 
     launch(_convolve, grid, x, weights.conv, slots.rings, mixed, batch.chunks, *where, **shape, **tiles.convolve())
     grid = ceil_div(spec.channels, 256), rows
     launch(
-        _keep_rings, grid, x, slots.rings, batch.spans, *where, STRIDE=x.stride(0), CHANNELS=spec.channels, BLOCK=256
+        _keep_rings, grid, x, slots.rings, batch.prefills, *where, STRIDE=x.stride(0), CHANNELS=spec.channels, BLOCK=256
     )
     launch(
         _solve, (heads, chunks), x, mixed, weights.decay_rate, weights.dt_bias, solved, scores, totals, batch.chunks,
@@ -169,6 +169,6 @@ def delta_scan(x: Tensor, weights: DeltaWeights, spec: DeltaSpec, slots: Slots, 
     tile = tiles.delta_walk(card_of(x), spec.value_dim)
     launch(
         _walk, (spec.value_dim // tile["BLOCK_V"], heads, rows),
-        mixed, solved, scores, totals, slots.states, out, batch.spans, batch.chunks, *where, **shape, **tile,
+        mixed, solved, scores, totals, slots.states, out, batch.prefills, batch.chunks, *where, **shape, **tile,
     )  # fmt: skip
-    gated_norm_(out[batch.singles :], split_inputs(x[batch.singles :], spec)[1], weights.out_norm)
+    gated_norm_(out[batch.decodes :], split_inputs(x[batch.decodes :], spec)[1], weights.out_norm)

@@ -26,8 +26,8 @@ def _rotate_and_store(qkv, q_norm, k_norm, rope, q, keys, values, positions, sea
         pair, leads, partner = dims // 2, dims % 2 == 0, dims ^ 1
     else:
         pair, leads, partner = dims % HALF, dims < HALF, (dims + HALF) % TURNING
-    turns = rope + tl.maximum(position, 0).to(tl.int64) * TURNING + pair
-    cos, sin = tl.load(turns, dims < TURNING, 1.0), tl.load(turns + HALF, dims < TURNING, 0.0)
+    rotations = rope + tl.maximum(position, 0).to(tl.int64) * TURNING + pair
+    cos, sin = tl.load(rotations, dims < TURNING, 1.0), tl.load(rotations + HALF, dims < TURNING, 0.0)
     page = tl.load(page_table + tl.load(seats + token) * table_stride + position // PAGE, position >= 0, 0)
     at = ((page.to(tl.int64) * PAGE + position % PAGE) * KV_HEADS + head - HEADS) * DIM + dims
     Q_WIDTH: tl.constexpr = HEADS * (1 + GATED)

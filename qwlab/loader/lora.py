@@ -50,8 +50,8 @@ def adaptable(spec: ModelSpec) -> dict[str, Shape]:
     return {name: shape for name, shape in linears if name.startswith("layers.") and not name.endswith(".mlp.gate")}
 
 
-def read_adapter(path: str | os.PathLike[str], spec: ModelSpec, dtype: torch.dtype) -> Pairs:
-    folder = find_folder(os.fspath(path), partial(_choose, os.fspath(path)))
+def read_adapter(path: str | os.PathLike[str], spec: ModelSpec, dtype_name: str) -> Pairs:
+    folder, dtype = find_folder(os.fspath(path), partial(_choose, os.fspath(path))), getattr(torch, dtype_name)
     config = Fields(read_json(folder / CONFIG), str(folder / CONFIG))
     refuse_settings(config)
     refuse_lfs_pointer(folder / WEIGHTS)

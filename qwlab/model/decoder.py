@@ -8,22 +8,23 @@ from torch import Tensor, nn
 
 from qwlab.model.comm import ALONE, Comm
 from qwlab.model.draft import DraftHead
-from qwlab.model.layers import Block, register
+from qwlab.model.layers import Block
+from qwlab.model.module import Module
 from qwlab.ops import Ops
 from qwlab.ops.types import Batch, Pages, Slots
 from qwlab.ops.weights import ModelWeights
 from qwlab.spec import ModelSpec
 
 
-class Decoder(nn.Module):
+class Decoder(Module):
     def __init__(self, weights: ModelWeights, spec: ModelSpec, comm: Comm = ALONE) -> None:
         super().__init__()
         self.spec, self.comm, self.norm, self.head = spec, comm, weights.norm, weights.head
         self.embedding: Tensor
-        register(self, weights.embedding, "embedding")
+        self.register(weights.embedding, "embedding")
         self.blocks = nn.ModuleList(Block(block, spec, comm) for block in weights.blocks)
-        register(self, weights.norm, "norm")
-        register(self, weights.head, "head")
+        self.register(weights.norm, "norm")
+        self.register(weights.head, "head")
         self.draft_head = DraftHead(weights, spec, comm) if weights.draft else None
 
     @property

@@ -2,17 +2,18 @@
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from qwlab.model.comm import Comm
-from qwlab.model.layers import Attention, Block, register
+from qwlab.model.layers import Attention, Block
+from qwlab.model.module import Module
 from qwlab.ops import Ops
 from qwlab.ops.types import Batch, Pages
 from qwlab.ops.weights import ModelWeights, Projection
 from qwlab.spec import ModelSpec
 
 
-class DraftHead(nn.Module):
+class DraftHead(Module):
     """Its methods take hidden states after their final norm, and a batch whose tokens are the ones that follow."""
 
     def __init__(self, weights: ModelWeights, spec: ModelSpec, comm: Comm) -> None:
@@ -21,7 +22,7 @@ class DraftHead(nn.Module):
         self.weights, self.embedding, self.comm = weights.draft, weights.embedding, comm
         self.block = Block(weights.draft.block, spec, comm)
         for name in ("embedding_norm", "hidden_norm", "join", "norm"):
-            register(self, getattr(weights.draft, name), name)
+            self.register(getattr(weights.draft, name), name)
         # Only the first ids are ever drafted: tokenizers number by frequency, and the whole head is a gigabyte to read.
         self.vocab_size, self._first = spec.draft_vocab_size, spec.vocab_size * comm.rank // comm.ranks
         head, mine = weights.head.parts[0], slice(max(self.vocab_size - self._first, 0))

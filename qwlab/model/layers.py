@@ -3,9 +3,10 @@
 from dataclasses import replace
 from typing import Any, cast
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from qwlab.model.comm import ALONE, Comm
+from qwlab.model.module import Module
 from qwlab.ops import Ops
 from qwlab.ops.attention import split_heads
 from qwlab.ops.delta import split_inputs
@@ -17,22 +18,15 @@ from qwlab.ops.weights import (
     DeltaWeights,
     DenseWeights,
     ExpertWeights,
-    named_tensors,
 )
 from qwlab.spec import AttentionSpec, DeltaSpec, ExpertSpec, ModelSpec
 
 
-def register(module: nn.Module, weights: object, name: str = "") -> None:
-    """Show a record's tensors in `named_buffers()` and `state_dict()`."""
-    for path, tensor in named_tensors(weights, name):
-        module.register_buffer(path, tensor)
-
-
-class Part(nn.Module):
+class Part(Module):
     def __init__(self, weights: object) -> None:
         super().__init__()
         self.banks: dict[str, Bank] = {}  # by the name of the projection in `weights`
-        register(self, weights)
+        self.register(weights)
 
     def adapt(self, name: str, x: Tensor, ops: Ops, batch: Batch, **options: Any) -> Tensor | None:
         """The `residual` among the options, plus what the batch's adapters add to a projection."""
@@ -69,9 +63,9 @@ class DeltaNet(Part):
         if batch.taps:
             batch.taps.see("decay", split_inputs(x, self.spec)[3])
         y = h.new_empty(len(h), self.spec.value_heads * self.spec.value_dim)
-        if batch.singles:
+        if batch.decodes:
             ops.delta_step(x, self.weights, self.spec, slots, batch, y)
-        if len(batch.spans):
+        if len(batch.prefills):
             ops.delta_scan(x, self.weights, self.spec, slots, batch, y)
         return self.project("out", y, ops, batch, residual=residual)
 
@@ -107,7 +101,7 @@ class Experts(Part):
         return cast(Tensor, self.adapt("shared_down", inputs[:, :width], ops, batch, gated=True, mix=mix, residual=out))
 
 
-class Block(nn.Module):
+class Block(Module):
     """A forward hook here, on `mixer` or on `ffn` sees the residual stream [tokens, hidden] after that part."""
 
     def __init__(self, weights: BlockWeights, spec: ModelSpec, comm: Comm = ALONE) -> None:
@@ -130,7 +124,7 @@ class Block(nn.Module):
                 weights.ffn, replace(spec.experts, width=weights.ffn.down.shape[-1], shared_width=shared)
             )
         self.post_norms = (weights.mixer_post_norm, weights.ffn_post_norm) if spec.post_norms else None
-        register(self, self.post_norms, "post_norms")
+        self.register(self.post_norms, "post_norms")
 
     def forward(self, h: Tensor, ops: Ops, batch: Batch, cache: Pages | Slots) -> Tensor:
         total, first = self.comm.sum, self.comm.rank == 0

@@ -28,8 +28,8 @@ def split_heads(qkv: Tensor, spec: AttentionSpec) -> tuple[Tensor, Tensor | None
     return (q[:, ::2], q[:, 1::2], k, v) if spec.gated else (q, None, k, v)
 
 
-def _rotate_(x: Tensor, turns: Tensor, rope: RopeSpec) -> Tensor:
-    cos, sin = turns.chunk(2, 1)
+def _rotate_(x: Tensor, rotations: Tensor, rope: RopeSpec) -> Tensor:
+    cos, sin = rotations.chunk(2, 1)
     half = rope.dims // 2
     first, second = slice(half), slice(half, rope.dims)
     if rope.adjacent:
@@ -44,7 +44,7 @@ def rotate_and_store(qkv: Tensor, weights: AttentionWeights, spec: AttentionSpec
     q, _, k, v = split_heads(qkv, spec)
     if weights.q_norm is not None and weights.k_norm is not None:
         q, k = rms_norm(q, weights.q_norm), rms_norm(k, weights.k_norm)
-    q, k = _rotate_(torch.cat([q, k], 1), batch.turns, spec.rope).split_with_sizes([spec.heads, spec.kv_heads], 1)
+    q, k = _rotate_(torch.cat([q, k], 1), batch.rotations, spec.rope).split_with_sizes([spec.heads, spec.kv_heads], 1)
     places = batch.places(pages.keys.shape[1])
     for pool, new in zip(pages, (k, v), strict=True):
         pool.flatten(0, 1).index_copy_(0, places.written, new if places.live is None else new[places.live])

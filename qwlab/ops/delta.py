@@ -58,7 +58,7 @@ def delta_step(x: Tensor, weights: DeltaWeights, spec: DeltaSpec, slots: Slots, 
 
     Rows of drafts leave their slots as they are, and write to the journal.
     """
-    out[: batch.singles] = 0
+    out[: batch.decodes] = 0
     for row in (row for row in batch.rows if not row.chunks):
         u, z, b, a = split_inputs(x[row.tokens], spec)
         history, state = with_history(u, row, slots), starting_state(row, slots)

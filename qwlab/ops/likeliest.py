@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from qwlab.memory import SCORE_SLICE
+from qwlab.step import SCORE_SLICE
 
 
 def likeliest(logits: Tensor, top: int) -> Tensor:

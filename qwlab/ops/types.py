@@ -99,7 +99,7 @@ class Places(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
-    """A step's tokens, flat: first `singles` rows of one token each, then the long rows."""
+    """A step's tokens, flat: first `decodes` rows of one token each, then the prefills."""
 
     tokens: Tensor  # [tokens]
     positions: Tensor  # [tokens]; -1 marks padding and halted seats, for which an op writes to no cache
@@ -107,10 +107,10 @@ class Batch:
     slots: Tensor  # [tokens]
     page_table: Tensor  # [seats, most pages]
     rope: Tensor  # fp32 [longest sequence, 2, pairs]: cos and sin
-    singles: int
-    spans: Tensor  # [long rows, 4]: first token, tokens, first chunk, chunks
+    decodes: int
+    prefills: Tensor  # [rows, 4]: first token, tokens, first chunk, chunks
     chunks: Tensor  # [chunks, 4]: first token, tokens (0 for padding), the row's first token, snapshot slot or -1
-    # Above 1, the singles form rows of this many drafted tokens, the last of which may be padding.
+    # Above 1, the decodes form rows of this many drafted tokens, the last of which may be padding.
     width: int = 1
     adapters: Tensor | None = None  # [tokens]: slots, 0 for none. None if no row has an adapter.
     taps: Taps | None = None
@@ -119,19 +119,19 @@ class Batch:
     def rows(self) -> list[RowView]:
         """Reads the device, so kernels never use it."""
         positions, seats, slots, chunks = (t.tolist() for t in (self.positions, self.seats, self.slots, self.chunks))
-        firsts = range(0, self.singles, self.width)
-        spans = [[first, sum(p >= 0 for p in positions[first : first + self.width]), 0, 0] for first in firsts]
-        spans += self.spans.tolist()
+        firsts = range(0, self.decodes, self.width)
+        prefills = [[first, sum(p >= 0 for p in positions[first : first + self.width]), 0, 0] for first in firsts]
+        prefills += self.prefills.tolist()
         return [
             RowView(
                 slice(first, first + n), positions[first], seats[first], slots[first], chunks[chunk : chunk + count]
             )
-            for first, n, chunk, count in spans
+            for first, n, chunk, count in prefills
             if positions[first] >= 0
         ]
 
     @cached_property
-    def turns(self) -> Tensor:
+    def rotations(self) -> Tensor:
         return self.rope[self.positions]
 
     def places(self, page_size: int) -> Places:

@@ -1,4 +1,4 @@
-"""Updates as OpenAI's JSON. A whole answer is the same updates joined, so it cannot differ from the streamed one."""
+"""Pieces as OpenAI's JSON. A whole answer is the same pieces joined, so it cannot differ from the streamed one."""
 
 import codecs
 import itertools
@@ -10,8 +10,9 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from qwlab.engine.reply.completion import Piece
+from qwlab.server.mcp.chat import McpPiece
 from qwlab.server.protocol import Query
-from qwlab.server.updates import Update, joined
 from qwlab.text.tokenizer import Tokenizer
 
 LEAST_LOGPROB = -9999.0  # JSON has no infinity
@@ -21,7 +22,7 @@ to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circula
 
 
 class Answer:
-    """The answer to one query: call either `whole`, or `events` for each batch of updates and then `last_events`."""
+    """The answer to one query: call either `whole`, or `events` for each batch of pieces and then `last_events`."""
 
     id_prefix, whole_object, chunk_object = "", "", ""
 
@@ -34,32 +35,33 @@ class Answer:
         self._spellings: dict[int, tuple[str, bytes]] = {}
         self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
 
-    def events(self, updates: list[Update]) -> bytes:
-        return "".join([f"{self._opening}{to_json(self._choice(update))}]}}\n\n" for update in updates]).encode()
+    def events(self, pieces: list[tuple[int, Piece]]) -> bytes:
+        return "".join([f"{self._opening}{to_json(self._choice(*each))}]}}\n\n" for each in pieces]).encode()
 
     def last_events(self) -> bytes:
         usage = {**self._head, "object": self.chunk_object, "choices": [], "usage": self._usage()}
-        return (f"data: {to_json(usage)}\n\n" * self.query.include_usage + "data: [DONE]\n\n").encode()
+        event = f"data: {to_json(usage)}\n\n" if self.query.include_usage else ""
+        return f"{event}data: [DONE]\n\n".encode()
 
-    def whole(self, updates: list[Update]) -> bytes:
-        parts: list[list[Update]] = [[] for _ in range(self.query.choices)]
-        for update in updates:
-            parts[update.index].append(update)
-        choices = [self._choice(joined(each)) for each in parts]
+    def whole(self, pieces: list[tuple[int, Piece]]) -> bytes:
+        parts: list[list[Piece]] = [[] for _ in range(self.query.choices)]
+        for index, piece in pieces:
+            parts[index].append(piece)
+        choices = [self._choice(index, _joined(each)) for index, each in enumerate(parts)]
         return to_json({**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage()}).encode()
 
-    def _fields(self, update: Update, first: bool) -> dict[str, Any]:
+    def _fields(self, index: int, piece: Piece, first: bool) -> dict[str, Any]:
         raise NotImplementedError
 
-    def _choice(self, update: Update) -> dict[str, Any]:
-        choice = {"index": update.index, **self._fields(update, update.index not in self._begun)}
-        choice["finish_reason"] = update.finish_reason
-        self._begun.add(update.index)
+    def _choice(self, index: int, piece: Piece) -> dict[str, Any]:
+        choice = {"index": index, **self._fields(index, piece, index not in self._begun)}
+        choice["finish_reason"] = piece.finish_reason
+        self._begun.add(index)
         if self.query.token_ids:
-            choice["token_ids"] = update.tokens
-        if usage := update.usage:
+            choice["token_ids"] = piece.tokens
+        if usage := piece.usage:
             self._completion_tokens += usage.completion
-            if update.index % self.query.n == 0:
+            if index % self.query.n == 0:
                 self._prompt_tokens += usage.prompt
                 self._cached_tokens += usage.cached
         return choice
@@ -93,36 +95,36 @@ class ChatAnswer(Answer):
         super().__init__(*args)
         self._calls: Counter[int] = Counter()
 
-    def _fields(self, update: Update, first: bool) -> dict[str, Any]:
+    def _fields(self, index: int, piece: Piece, first: bool) -> dict[str, Any]:
         stream = self.query.stream
         message: dict[str, Any] = {"role": "assistant", "content": ""} if first else {}
-        if update.text:
-            message["content"] = update.text
-        if update.reasoning:
-            message["reasoning_content"] = message["reasoning"] = update.reasoning  # clients know one or the other
-        if update.tool_calls and (calls := self._new_calls(update)):
+        if piece.text:
+            message["content"] = piece.text
+        if piece.reasoning:
+            message["reasoning_content"] = message["reasoning"] = piece.reasoning  # clients know one or the other
+        if piece.tool_calls and (calls := self._new_calls(index, piece)):
             message["tool_calls"] = calls
             if not stream:
-                message["content"] = update.text or None
-        if update.mcp_calls:
-            message["mcp_calls"] = update.mcp_calls
-        logprobs = {"content": self._logprobs(update)} if "logprobs" in self.query.options else None
+                message["content"] = piece.text or None
+        if isinstance(piece, McpPiece) and piece.mcp_calls:
+            message["mcp_calls"] = piece.mcp_calls
+        logprobs = {"content": self._logprobs(piece)} if "logprobs" in self.query.options else None
         return {"delta" if stream else "message": message, "logprobs": logprobs}
 
-    def _new_calls(self, update: Update) -> list[dict[str, Any]]:
-        sent = self._calls[update.index]
-        calls = update.tool_calls if self.query.parallel_calls else update.tool_calls[: 1 - sent]
-        self._calls[update.index] += len(calls)
-        return [{"index": index, **call} for index, call in enumerate(calls, sent)] if self.query.stream else calls
+    def _new_calls(self, index: int, piece: Piece) -> list[dict[str, Any]]:
+        sent = self._calls[index]
+        calls = piece.tool_calls if self.query.parallel_calls else piece.tool_calls[: 1 - sent]
+        self._calls[index] += len(calls)
+        return [{"index": number, **call} for number, call in enumerate(calls, sent)] if self.query.stream else calls
 
-    def _logprobs(self, update: Update) -> list[dict[str, Any]]:
+    def _logprobs(self, piece: Piece) -> list[dict[str, Any]]:
         def entry(token: int, value: float) -> dict[str, Any]:
             name, data = self._spell(token)
             return {"token": name, "logprob": _finite(value), "bytes": list(data)}
 
         return [
             {**entry(token, value), "top_logprobs": [entry(*pair) for pair in top.items()]}
-            for token, value, top in zip(update.tokens, update.logprobs, _padded(update.top_logprobs), strict=False)
+            for token, value, top in zip(piece.tokens, piece.logprobs or (), _padded(piece.top_logprobs), strict=False)
         ]
 
 
@@ -136,9 +138,9 @@ class TextAnswer(Answer):
             lambda: codecs.getincrementaldecoder("utf-8")(errors="replace")
         )
 
-    def _fields(self, update: Update, first: bool) -> dict[str, Any]:
-        text, echoed = update.text, first and self.query.echo
-        given, ids = self.query.prompts[update.index // self.query.n], self._prompts[update.index]
+    def _fields(self, index: int, piece: Piece, first: bool) -> dict[str, Any]:
+        text, echoed = piece.text, first and self.query.echo
+        given, ids = self.query.prompts[index // self.query.n], self._prompts[index]
         if echoed and self._tokenizer.available:
             text = (given if isinstance(given, str) else self._tokenizer.decode(ids)) + text
         if "logprobs" not in self.query.options:
@@ -147,11 +149,11 @@ class TextAnswer(Answer):
         if echoed:
             # A string is echoed as it was given, without the BOS that the tokenizer may have added.
             shown = not isinstance(given, str) or given.startswith(self._spell(ids[0])[0].strip())
-            self._add(table, update.index, ids[0], None, {}, shown or self._tokenizer.has_text(ids[0], True))
-            for row in zip(ids[1:], update.prompt_logprobs, _padded(update.prompt_top_logprobs), strict=False):
-                self._add(table, update.index, *row, True)
-        for row in zip(update.tokens, update.logprobs, _padded(update.top_logprobs), strict=False):
-            self._add(table, update.index, *row, self._tokenizer.available and self._tokenizer.has_text(row[0], True))
+            self._add(table, index, ids[0], None, {}, shown or self._tokenizer.has_text(ids[0], True))
+            for row in zip(ids[1:], piece.prompt_logprobs or (), _padded(piece.prompt_top_logprobs), strict=False):
+                self._add(table, index, *row, True)
+        for row in zip(piece.tokens, piece.logprobs or (), _padded(piece.top_logprobs), strict=False):
+            self._add(table, index, *row, self._tokenizer.available and self._tokenizer.has_text(row[0], True))
         return {"text": text, "logprobs": table}
 
     def _add(
@@ -168,8 +170,18 @@ class TextAnswer(Answer):
             self._offsets[index] += len(self._decoders[index].decode(data))
 
 
-def _padded(tops: list[dict[int, float]]) -> "itertools.chain[dict[int, float]]":
-    return itertools.chain(tops, itertools.repeat({}))
+def _joined(pieces: list[Piece]) -> Piece:
+    """All of one choice's pieces as one."""
+    names = ("tokens", "logprobs", "top_logprobs", "prompt_logprobs", "prompt_top_logprobs", "tool_calls", "mcp_calls")
+    lists: dict[str, Any] = {
+        name: [item for each in pieces for item in getattr(each, name, None) or ()] for name in names
+    }
+    text, reasoning = "".join(each.text for each in pieces), "".join(each.reasoning for each in pieces)
+    return McpPiece(text, reasoning, finish_reason=pieces[-1].finish_reason, usage=pieces[-1].usage, **lists)
+
+
+def _padded(tops: list[dict[int, float]] | None) -> "itertools.chain[dict[int, float]]":
+    return itertools.chain(tops or (), itertools.repeat({}))
 
 
 def _finite(value: float) -> float:

@@ -11,17 +11,16 @@ from typing import Any, TypeVar
 
 from aiohttp import web
 
-from qwlab.engine.request.parser import Requests
+from qwlab.engine.request.parser import Request
+from qwlab.engine.runtime import Runtime
 from qwlab.server.access import Access
 from qwlab.server.answers import Answer, ChatAnswer, TextAnswer, to_json
-from qwlab.server.choices import read_choices
-from qwlab.server.driver import Driver
+from qwlab.server.choices import Pieces, StepFailed, read_choices, run_choices
 from qwlab.server.errors import ApiError, as_api_error, shutting_down
 from qwlab.server.mcp.chat import offer_tools, run_rounds
 from qwlab.server.mcp.tools import McpTools
 from qwlab.server.metrics import CONTENT_TYPE, Metrics
 from qwlab.server.protocol import MAX_BODY_BYTES, Query, read_query
-from qwlab.server.updates import Updates
 
 LONG_BODY_BYTES = 65_536  # longer bodies are read by threads of their own, so that short ones never wait behind them
 BODY_TIMEOUT_S = 120.0
@@ -34,11 +33,11 @@ Result = TypeVar("Result")
 class Api:
     """Make it on the event loop that serves it."""
 
-    def __init__(self, requests: Requests, name: str, access: Access, mcp: McpTools | None, max_queue: int) -> None:
-        self._requests, self._name, self._access, self._mcp, self._max_queue = requests, name, access, mcp, max_queue
-        self._metrics, self._created, self._draining = Metrics(), int(time.time()), False
-        self._driver = Driver(requests, self._metrics)
-        self._readers = [ThreadPoolExecutor(2, "qwlab-reader") for _ in ("short", "long")]
+    def __init__(self, runtime: Runtime, name: str, access: Access, mcp: McpTools | None, max_queue: int) -> None:
+        self._runtime, self._name, self._access, self._mcp, self._max_queue = runtime, name, access, mcp, max_queue
+        self._metrics, self._created, self._draining = Metrics(runtime), int(time.time()), False
+        self._step_failed = False  # in the latest request that ran
+        self._short_readers, self._long_readers = (ThreadPoolExecutor(2, "qwlab-reader") for _ in range(2))
         self._places: dict[asyncio.Task[Any], int] = {}  # in the queue, for each request that is being answered
         self._cut_short = False
         self.app = web.Application(middlewares=[self._guarded], client_max_size=MAX_BODY_BYTES)
@@ -66,8 +65,7 @@ class Api:
             await asyncio.wait(list(self._places), timeout=1)
 
     def close(self) -> None:
-        self._driver.close()
-        for readers in self._readers:
+        for readers in (self._short_readers, self._long_readers):
             readers.shutdown(cancel_futures=True)
 
     @web.middleware
@@ -87,12 +85,13 @@ class Api:
             response = web.Response(status=CLIENT_LEFT)
         except Exception as error:
             if isinstance(error, web.HTTPException):
-                hint = " The base URL ends in /v1." * (error.status == 404 and not request.path.startswith("/v1/"))
+                astray = error.status == 404 and not request.path.startswith("/v1/")
+                hint = " The base URL ends in /v1." if astray else ""
                 error = ApiError(f"{error.reason}: {request.method} {request.path!r:.100}.{hint}", error.status)
             refusal = as_api_error(error)
             response, status = _json(refusal.body(), refusal.status), refusal.status
         finally:
-            self._metrics.statuses[status] += 1
+            self._metrics.requests.labels(status).inc()
         return response
 
     async def _add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
@@ -105,26 +104,28 @@ class Api:
     async def _health(self, _: web.Request) -> web.Response:
         if self._draining:
             raise shutting_down()
-        if self._driver.failure:
+        if problem := self._runtime.worker.problem():
+            raise ApiError(problem.message.partition("\n")[0], 503)
+        if self._step_failed:
             raise ApiError("The latest step of the engine failed. The server's log has the cause.", 503)
         return _json({"status": "ok"})
 
     async def _show_metrics(self, _: web.Request) -> web.Response:
-        return web.Response(body=self._metrics.text(self._requests).encode(), headers={"Content-Type": CONTENT_TYPE})
+        return web.Response(body=self._metrics.text(), headers={"Content-Type": CONTENT_TYPE})
 
     async def _models(self, request: web.Request) -> web.Response:
         model = {"object": "model", "created": self._created, "owned_by": "qwlab"}
-        model["max_model_len"] = self._requests.plan.max_sequence_length
+        model["max_model_len"] = self._runtime.plan.max_sequence_length
         if name := request.match_info.get("name"):
             return _json({"id": self._adapter_named(name) or self._name, **model})
-        names = [self._name, *self._requests.adapters.loaded]
+        names = [self._name, *self._runtime.adapters.loaded]
         return _json({"object": "list", "data": [{"id": name, **model} for name in names]})
 
     def _adapter_named(self, name: str) -> str | None:
         """None for the model itself."""
         if name in ("", self._name):
             return None
-        if name in self._requests.adapters.loaded:
+        if name in self._runtime.adapters.loaded:
             return name
         if name == PurePath(self._name).name:
             return None
@@ -144,11 +145,11 @@ class Api:
             if adapter := self._adapter_named(query.model):
                 query = replace(query, options=query.options | {"adapter": adapter})
             self._take_places(task, query.choices)
-            answer, updates = await self._begin(query, long)
-            async with aclosing(updates):
+            answer, pieces = await self._begin(query, long)
+            async with aclosing(pieces):
                 if query.stream:
-                    return await self._stream(request, answer, updates)
-                everything = [update async for batch in updates for update in batch]
+                    return await self._stream(request, answer, pieces)
+                everything = [each async for batch in pieces for each in batch]
             body = await self._aside(long or "logprobs" in query.options, lambda: answer.whole(everything))
             return web.Response(body=body, content_type="application/json")
         except asyncio.CancelledError:
@@ -166,30 +167,40 @@ class Api:
             raise ApiError(f"The queue of {most:,} sequences is full. Try again shortly.", 429, code="queue_full")
         self._places[task] = count
 
-    async def _begin(self, query: Query, long: bool) -> tuple[Answer, Updates]:
+    async def _begin(self, query: Query, long: bool) -> tuple[Answer, Pieces]:
         """Whatever is wrong with the query raises here, while the status can still say so."""
         ours: set[str] = set()
         if self._mcp and query.chat:
             query, ours = offer_tools(query, self._mcp)
-        choices = await self._aside(long, lambda: read_choices(self._requests, query))
+        choices = await self._aside(long, lambda: read_choices(self._runtime, query))
         kind = ChatAnswer if query.chat else TextAnswer
         name = query.options.get("adapter", self._name)
-        answer = kind(query, name, self._requests.tokenizer, [choice.tokens for choice in choices])
+        answer = kind(query, name, self._runtime.tokenizer, [choice.tokens for choice in choices])
         if not (self._mcp and ours):
-            return answer, self._driver.run(choices, query.n)
+            return answer, self._run(choices, query.n)
 
-        async def ask(messages: list[Any], options: dict[str, Any]) -> Updates:
+        async def ask(messages: list[Any], options: dict[str, Any]) -> Pieces:
             again = replace(query, prompts=[messages], options=options)
-            return self._driver.run(await self._aside(True, lambda: read_choices(self._requests, again)))
+            return self._run(await self._aside(True, lambda: read_choices(self._runtime, again)))
 
-        return answer, run_rounds(query, self._driver.run(choices), ask, self._mcp, ours)
+        return answer, run_rounds(query, self._run(choices), ask, self._mcp, ours)
 
-    async def _stream(self, request: web.Request, answer: Answer, updates: Updates) -> web.StreamResponse:
+    async def _run(self, choices: list[Request], n: int = 1) -> Pieces:
+        try:
+            async with aclosing(run_choices(self._runtime, choices, n, self._metrics)) as pieces:
+                async for batch in pieces:
+                    self._step_failed = False
+                    yield batch
+        except StepFailed:
+            self._step_failed = True
+            raise
+
+    async def _stream(self, request: web.Request, answer: Answer, pieces: Pieces) -> web.StreamResponse:
         response = web.StreamResponse(headers=_STREAM_HEADERS)
         await response.prepare(request)
         try:
-            async for batch in updates:
-                if answer.query.echo and any(update.prompt_logprobs for update in batch):
+            async for batch in pieces:
+                if answer.query.echo and any(piece.prompt_logprobs for _, piece in batch):
                     await response.write(await self._aside(True, answer.events, batch))
                 else:
                     await response.write(answer.events(batch))
@@ -204,7 +215,8 @@ class Api:
         return response
 
     def _aside(self, long: bool, work: Callable[..., Result], *args: Any) -> Awaitable[Result]:
-        return asyncio.get_running_loop().run_in_executor(self._readers[long], work, *args)
+        readers = self._long_readers if long else self._short_readers
+        return asyncio.get_running_loop().run_in_executor(readers, work, *args)
 
 
 async def _body(request: web.Request) -> bytes:

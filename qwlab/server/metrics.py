@@ -1,73 +1,62 @@
-"""Counters and histograms in Prometheus's text format. Reading them takes no lock."""
+"""The server's metrics, for Prometheus. Reading them never waits for a step."""
 
-import bisect
-import itertools
-from collections import Counter
 from collections.abc import Iterator
 
-from qwlab.engine.reply.completion import Timings
-from qwlab.engine.request.parser import Requests
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from qwlab.engine.reply.completion import timings
+from qwlab.engine.runtime import Runtime
 from qwlab.engine.sequence import Run
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 BOUNDS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0)
 
-Samples = dict[str, float]  # by what follows the metric's name: a suffix, labels, or nothing
 
+class Metrics(Collector):
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self._registry = runtime, CollectorRegistry()
+        self._registry.register(self)
 
-class Histogram:
-    def __init__(self) -> None:
-        self._counts, self._sum = [0] * (len(BOUNDS_S) + 1), 0.0
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"qwlab_{name}", meaning, labels, registry=self._registry)
 
-    def add(self, seconds: float | None) -> None:
-        if seconds is not None:
-            self._counts[bisect.bisect_left(BOUNDS_S, seconds)] += 1
-            self._sum += seconds
+        def histogram(name: str, meaning: str) -> Histogram:
+            return Histogram(f"qwlab_{name}_seconds", meaning, buckets=BOUNDS_S, registry=self._registry)
 
-    def samples(self) -> Samples:
-        totals = list(itertools.accumulate(self._counts))
-        buckets = {f'_bucket{{le="{bound}"}}': n for bound, n in zip((*BOUNDS_S, "+Inf"), totals, strict=True)}
-        return {**buckets, "_sum": self._sum, "_count": totals[-1]}
+        self.requests = counter("requests", "HTTP requests by status; 499 means that the client left.", "status")
+        self.generated_tokens = counter("generated_tokens", "Tokens generated.")
+        self._sequences = counter("sequences", "Finished sequences by reason.", "reason")
+        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens of finished sequences.")
+        self._cached_tokens = counter("cached_tokens", "Those of them that the cache supplied.")
+        self._queued = histogram("queue", "Time until a sequence gets a seat.")
+        self._first_token = histogram("first_token", "Time until its first token.")
+        self._per_token = histogram("token", "Its mean time for each later token.")
+        self._total = histogram("sequence", "Time until its end.")
+        for reason in ("stop", "length", "abort"):
+            self._sequences.labels(reason)
 
+    def finished(self, run: Run) -> None:
+        times = timings(run)
+        self._sequences.labels(run.finish_reason).inc()
+        self._prompt_tokens.inc(run.start if run.admitted_at else 0)
+        self._cached_tokens.inc(run.cached_tokens)
+        self._queued.observe(times.queued_s)
+        self._total.observe(times.total_s)
+        if times.first_token_s is not None:
+            self._first_token.observe(times.first_token_s)
+        if times.tokens_per_s:
+            self._per_token.observe(1 / times.tokens_per_s)
 
-class Metrics:
-    def __init__(self) -> None:
-        self.statuses: Counter[int] = Counter()
-        self.prompt_tokens = self.cached_tokens = self.generated_tokens = 0
-        self._reasons = dict.fromkeys(("stop", "length", "abort"), 0)
-        self._queued, self._first_token, self._per_token, self._total = (Histogram() for _ in range(4))
+    def collect(self) -> Iterator[Metric]:
+        """What the engine counts by itself."""
+        scheduler, trace = self._runtime.loop.scheduler, self._runtime.trace
+        yield CounterMetricFamily("qwlab_steps", "Steps of the engine.", trace.count("step"))
+        yield CounterMetricFamily("qwlab_preemptions", "Sequences sent back to the queue.", trace.count("preempt"))
+        yield GaugeMetricFamily("qwlab_running_sequences", "Sequences that have a seat.", len(scheduler.running))
+        yield GaugeMetricFamily("qwlab_waiting_sequences", "Sequences that wait for one.", len(scheduler.waiting))
+        yield GaugeMetricFamily("qwlab_pool_occupancy_ratio", "Pages of running sequences.", scheduler.cache.occupancy)
 
-    def finished(self, run: Run, times: Timings) -> None:
-        self._reasons[run.finish_reason or "abort"] += 1
-        self.prompt_tokens += run.start if run.admitted_at else 0
-        self.cached_tokens += run.cached_tokens
-        self._queued.add(times.queued_s)
-        self._first_token.add(times.first_token_s)
-        self._per_token.add(1 / times.tokens_per_s if times.tokens_per_s else None)
-        self._total.add(times.total_s)
-
-    def text(self, requests: Requests) -> str:
-        lines = []
-        for name, kind, meaning, samples in self._families(requests):
-            lines += [f"# HELP qwlab_{name} {meaning}", f"# TYPE qwlab_{name} {kind}"]
-            lines += [f"qwlab_{name}{rest} {value}" for rest, value in samples.items()]
-        return "\n".join(lines) + "\n"
-
-    def _families(self, requests: Requests) -> Iterator[tuple[str, str, str, Samples]]:
-        scheduler, trace = requests.loop.scheduler, requests.loop.trace
-        statuses: Samples = {f'{{status="{status}"}}': n for status, n in sorted(self.statuses.items())}
-        reasons: Samples = {f'{{reason="{reason}"}}': n for reason, n in self._reasons.items()}
-        yield "requests_total", "counter", "HTTP requests by status; 499 means that the client left.", statuses
-        yield "sequences_total", "counter", "Finished sequences by reason.", reasons
-        yield "prompt_tokens_total", "counter", "Prompt tokens of finished sequences.", {"": self.prompt_tokens}
-        yield "cached_tokens_total", "counter", "Those of them that the cache supplied.", {"": self.cached_tokens}
-        yield "generated_tokens_total", "counter", "Tokens generated.", {"": self.generated_tokens}
-        yield "steps_total", "counter", "Steps of the engine.", {"": trace.count("step")}
-        yield "preemptions_total", "counter", "Sequences sent back to the queue.", {"": trace.count("preempt")}
-        yield "running_sequences", "gauge", "Sequences that have a seat.", {"": len(scheduler.running)}
-        yield "waiting_sequences", "gauge", "Sequences that wait for one.", {"": len(scheduler.waiting)}
-        yield "pool_occupancy_ratio", "gauge", "Pages held by running sequences.", {"": scheduler.cache.occupancy}
-        yield "queue_seconds", "histogram", "Time until a sequence gets a seat.", self._queued.samples()
-        yield "first_token_seconds", "histogram", "Time until its first token.", self._first_token.samples()
-        yield "token_seconds", "histogram", "Its mean time for each later token.", self._per_token.samples()
-        yield "sequence_seconds", "histogram", "Time until its end.", self._total.samples()
+    def text(self) -> bytes:
+        return generate_latest(self._registry)

@@ -17,7 +17,7 @@ from typing import Self
 from aiohttp import web
 
 from qwlab.engine.engine import InferenceEngine
-from qwlab.engine.request.parser import Requests
+from qwlab.engine.runtime import Runtime
 from qwlab.errors import ConfigError, RequestError
 from qwlab.server.access import Access
 from qwlab.server.app import Api
@@ -61,15 +61,15 @@ class Server:
                     *(self.port, address, " and run the MCP tools" if mcp_config else ""),
                 )
             mcp = None if mcp_config is None else stack.enter_context(McpTools(mcp_config))
-            requests = engine.initialize()._ready()
-            _warm_up(requests, mcp)
+            runtime = engine.initialize().runtime
+            _warm_up(runtime, mcp)
             self.model = model_name or engine.status().model
             self.url = _url(address, self.port)
             self.base_url, self.tools = f"{self.url}/v1", list(mcp.tools) if mcp else []
             started, resources = Future[None](), stack.pop_all()
 
         async def serve() -> None:
-            api = Api(requests, self.model, access, mcp, max_queue)
+            api = Api(runtime, self.model, access, mcp, max_queue)
             try:
                 await self._serve(api, listener, started)
             finally:
@@ -101,10 +101,10 @@ class Server:
             finally:
                 self._deadline = 0.0  # an interrupted wait stops the draining
 
-    def wait(self) -> None:
+    def wait(self, timeout_s: float | None = None) -> None:
         """Block until the server has closed."""
-        self._closed.wait()
-        self._thread.join()
+        if self._closed.wait(timeout_s):
+            self._thread.join()
 
     @property
     def closed(self) -> bool:
@@ -117,7 +117,7 @@ class Server:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<Server of {self.model} at {self.base_url}{', closed' * self.closed}>"
+        return f"<Server of {self.model} at {self.base_url}{', closed' if self.closed else ''}>"
 
     async def _serve(self, api: Api, listener: socket.socket, started: Future[None]) -> None:
         runner = web.AppRunner(
@@ -165,13 +165,13 @@ def _url(address: ipaddress.IPv4Address | ipaddress.IPv6Address, port: int) -> s
     return f"http://{'127.0.0.1' if address.is_unspecified else address}:{port}"
 
 
-def _warm_up(requests: Requests, mcp: McpTools | None) -> None:
+def _warm_up(runtime: Runtime, mcp: McpTools | None) -> None:
     """The tokenizer and the template take seconds to load, which the first request should not have to wait for."""
-    if requests.tokenizer.available:
-        requests.tokenizer.encode("Hi")
+    if runtime.tokenizer.available:
+        runtime.tokenizer.encode("Hi")
     tools = mcp.tools if mcp else None
     try:
-        requests.read([{"role": "user", "content": "Hi"}], {"tools": tools}, chat=True)
+        runtime.parser.read([{"role": "user", "content": "Hi"}], {"tools": tools}, chat=True)
     except RequestError as error:
         if tools:
             raise ConfigError(f"The model cannot be given the MCP tools. {error}") from None

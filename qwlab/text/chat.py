@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from qwlab.checks import flag
 from qwlab.errors import RequestError
 from qwlab.text.messages import Message, plain_messages, plain_tools
 from qwlab.text.parse import END_THINK, THINK
@@ -38,6 +39,7 @@ def render_chat(
     template_options: Mapping[str, Any] | None = None,
 ) -> ChatPrompt:
     """The prompt that asks for the assistant's next turn. `thinking=None` leaves the choice to the template."""
+    thinking = None if thinking is None else flag("thinking", thinking)
     chat, functions = plain_messages(messages), plain_tools(tools)
     variables = tokenizer.special_tokens | _options(template_options, thinking)
     template = _choose_template(tokenizer, bool(functions))
@@ -78,8 +80,6 @@ def render_chat(
 
 
 def _options(options: Mapping[str, Any] | None, thinking: bool | None) -> dict[str, Any]:
-    if thinking is not None and not isinstance(thinking, bool):
-        raise RequestError(f"thinking must be True, False or None, not {thinking!r}.")
     if options is not None and not isinstance(options, Mapping):
         raise RequestError(f"template_options must be a dict, not {type(options).__name__}.")
     for name in options or {}:

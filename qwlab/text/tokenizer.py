@@ -26,7 +26,7 @@ class Tokenizer:
     """Text to ids and back. A folder with no tokenizer files gives one that is not `available`."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder = Path(folder)
+        self.folder = Path(folder).absolute()
         self._spelt: dict[int, bytes] = {}
 
     def __repr__(self) -> str:
@@ -37,9 +37,10 @@ class Tokenizer:
         return any((self.folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model"))
 
     def load(self) -> None:
-        """Read the vocabulary now, if there is one, so that the first request does not wait for it."""
+        """Read every file now, so that no request waits for one, or fails because it has gone."""
         if self.available:
             self.reply_bytes([0])
+        self.chat_templates  # noqa: B018
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """The ids of `text`, with what the tokenizer itself adds, such as a BOS."""

@@ -28,7 +28,7 @@ def shapes_for(plan: MemoryPlan) -> list[Shape]:
     ]
 
 
-def idle_words(shape: Shape) -> list[int]:
+def all_padding(shape: Shape) -> list[int]:
     """Inputs that are all padding."""
     return Inputs([], [], [], [], [], []).pack(shape)
 
@@ -39,8 +39,8 @@ class Graphs:
     def __init__(self, plan: MemoryPlan, device: torch.device, forward: Forward, rehearse: Rehearse) -> None:
         """`rehearse` compiles the kernels of some shapes and runs them once, which a capture cannot do."""
         self.shapes, self._forward, self._rehearse = shapes_for(plan), forward, rehearse
-        longest = max(len(idle_words(shape)) for shape in self.shapes)
-        self._words = torch.zeros(longest, dtype=torch.int32, device=device)
+        longest = max(len(all_padding(shape)) for shape in self.shapes)
+        self._packed = torch.zeros(longest, dtype=torch.int32, device=device)
         self._uploaded: list[int] = []
         self._graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
         self._pool: Any = None
@@ -50,39 +50,39 @@ class Graphs:
 
     def capture(self, shapes: list[Shape]) -> None:
         """The largest goes first, so that the others reuse its memory."""
-        self._pool, stream = self._pool or torch.cuda.graph_pool_handle(), _capture_stream(self._words.device)
-        torch.cuda.synchronize(self._words.device)
+        self._pool, stream = self._pool or torch.cuda.graph_pool_handle(), _capture_stream(self._packed.device)
+        torch.cuda.synchronize(self._packed.device)
         with torch.cuda.stream(stream):
             torch.cuda.current_blas_handle()  # cuBLAS takes a lasting workspace for each stream: not from this pool
             for shape in sorted(shapes, reverse=True):
                 graph = torch.cuda.CUDAGraph()
                 graph.capture_begin(self._pool, capture_error_mode="thread_local")
                 try:
-                    self._forward(self._words, shape)
+                    self._forward(self._packed, shape)
                 finally:
                     graph.capture_end()
                 self._graphs[shape] = graph
 
     def forget(self, stale: Callable[[Shape], bool]) -> None:
         if self._pool:
-            torch.cuda.synchronize(self._words.device)  # a step in flight may be replaying one
+            torch.cuda.synchronize(self._packed.device)  # a step in flight may be replaying one
         self._graphs = {shape: graph for shape, graph in self._graphs.items() if not stale(shape)}
 
     def replay(self, inputs: Inputs, need: Shape) -> bool:
         """False if no graph fits."""
-        if need.sampled != need.singles + need.spans or (need.spans and need.singles):
+        if need.sampled != need.decodes + need.prefills or (need.prefills and need.decodes):
             return False
-        alike = (shape for shape in self.shapes if (shape.spans, shape.width) == (need.spans, need.width))
+        alike = (shape for shape in self.shapes if (shape.prefills, shape.width) == (need.prefills, need.width))
         if (plain := next((shape for shape in alike if shape.tokens >= need.tokens), None)) is None:
             return False
-        shape = need._replace(tokens=plain.tokens, singles=plain.singles, chunks=plain.chunks, sampled=plain.sampled)
+        shape = need._replace(tokens=plain.tokens, decodes=plain.decodes, chunks=plain.chunks, sampled=plain.sampled)
         if shape not in self._graphs:
             self._rehearse([shape])
             self.capture([shape])
-        words = inputs.pack(shape)
-        if words != self._uploaded:  # while the same rows decode, it does not change
-            self._uploaded = words
-            self._words[: len(words)].copy_(staged(words, self._words.device), non_blocking=True)
+        packed = inputs.pack(shape)
+        if packed != self._uploaded:  # while the same rows decode, it does not change
+            self._uploaded = packed
+            self._packed[: len(packed)].copy_(staged(packed, self._packed.device), non_blocking=True)
         self._graphs[shape].replay()
         return True
 

@@ -11,11 +11,11 @@ class Shape(NamedTuple):
     """How many of each. A CUDA graph has one Shape, and takes any step that it can pad to it."""
 
     tokens: int
-    singles: int
-    spans: int
+    decodes: int
+    prefills: int
     chunks: int
     sampled: int
-    width: int = 1  # singles a row
+    width: int = 1  # tokens in each decode row
     adapted: bool = False
     probed: bool = False  # it leaves what probes are made from in their buffers
     steered: bool = False
@@ -23,7 +23,7 @@ class Shape(NamedTuple):
 
     @property
     def lengths(self) -> list[int]:
-        return [self.tokens, self.tokens, self.tokens, 4 * self.spans, 4 * self.chunks, self.sampled]
+        return [self.tokens, self.tokens, self.tokens, 4 * self.prefills, 4 * self.chunks, self.sampled]
 
 
 class Inputs(NamedTuple):
@@ -32,22 +32,22 @@ class Inputs(NamedTuple):
     tokens: list[int]
     positions: list[int]
     seats: list[int]
-    spans: list[int]
+    prefills: list[int]
     chunks: list[int]
     sampled: list[int]
     width: int = 1
 
     @property
     def shape(self) -> Shape:
-        singles = self.spans[0] if self.spans else len(self.tokens)
-        spans, chunks = len(self.spans) // 4, len(self.chunks) // 4
-        return Shape(len(self.tokens), singles, spans, chunks, len(self.sampled), self.width)
+        decodes = self.prefills[0] if self.prefills else len(self.tokens)
+        prefills, chunks = len(self.prefills) // 4, len(self.chunks) // 4
+        return Shape(len(self.tokens), decodes, prefills, chunks, len(self.sampled), self.width)
 
     def pack(self, shape: Shape) -> list[int]:
-        words: list[int] = []
+        packed: list[int] = []
         for values, length, padding in zip(self[:6], shape.lengths, (0, 0, -1, 0, 0, 0), strict=True):
-            words += values + [padding] * (_aligned(length) - len(values))
-        return words
+            packed += values + [padding] * (_aligned(length) - len(values))
+        return packed
 
 
 def _aligned(length: int) -> int:
@@ -55,24 +55,24 @@ def _aligned(length: int) -> int:
     return -(-length // 4) * 4
 
 
-def unpack(words: Tensor, shape: Shape) -> list[Tensor]:
+def unpack(packed: Tensor, shape: Shape) -> list[Tensor]:
     """Views of what `Inputs.pack` wrote, in the order of its fields."""
     views, first = [], 0
     for length in shape.lengths:
-        views.append(words[first : first + length])
+        views.append(packed[first : first + length])
         first += _aligned(length)
     return views
 
 
-def is_single(row: Row) -> bool:
-    """Only the chunked kernels store snapshots, so a row with one is long even if it has one token."""
+def is_decode(row: Row) -> bool:
+    """Only the chunked kernels store snapshots, so a row with one is a prefill even if it has one token."""
     return not row.tokens or (row.n == 1 and not row.snapshots)
 
 
 def flatten(rows: list[Row]) -> Inputs:
-    """The single rows must come first."""
+    """The decode rows must come first."""
     inputs = Inputs([], [], [], [], [], [], rows[0].n if rows[0].drafts else 1)
-    tokens, positions, seats, spans, chunks, sampled, width = inputs
+    tokens, positions, seats, prefills, chunks, sampled, width = inputs
     for row in rows:
         first, n = len(tokens), row.n
         tokens += row.tokens or (-1, *(row.drafts or ()))
@@ -80,7 +80,7 @@ def flatten(rows: list[Row]) -> Inputs:
         seats += [row.seat] * n
         if row.sample:
             sampled += range(first + n - width, first + n)
-        if is_single(row):
+        if is_decode(row):
             continue
         first_chunk, done = len(chunks) // 4, 0
         for length, slot in (*row.snapshots, (row.start + n, -1)):
@@ -88,5 +88,5 @@ def flatten(rows: list[Row]) -> Inputs:
             for start in range(done, end, CHUNK):
                 chunks += (first + start, min(CHUNK, end - start), first, slot if start + CHUNK >= end else -1)
             done = end
-        spans += (first, n, first_chunk, len(chunks) // 4 - first_chunk)
+        prefills += (first, n, first_chunk, len(chunks) // 4 - first_chunk)
     return inputs

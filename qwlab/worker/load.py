@@ -1,4 +1,4 @@
-"""From a folder to a ready Worker that is inside its budget."""
+"""From a folder to a ready worker that is inside its budget."""
 
 from contextlib import nullcontext
 from pathlib import Path
@@ -14,22 +14,24 @@ from qwlab.model.comm import ALONE, Comm
 from qwlab.model.decoder import Decoder
 from qwlab.spec import ModelSpec
 from qwlab.worker.device import choose_ops, release_memory
-from qwlab.worker.worker import Worker
+from qwlab.worker.worker import DeviceWorker
 
 
 def load_worker(
     config: Config, folder: Path, metadata: Metadata, device: torch.device, comm: Comm = ALONE, sharing: int = 1
-) -> Worker:
+) -> DeviceWorker:
     """`sharing` ranks divide what the card has free."""
     on_gpu, spec = device.type == "cuda", metadata.spec
-    dtype = getattr(torch, choose_dtype(config, metadata.weight_bytes(4), device.type != "cpu"))
+    dtype_name = choose_dtype(config, metadata.weight_bytes(4), device.type != "cpu")
+    dtype = getattr(torch, dtype_name)
     ops, itemsize = choose_ops(config, spec, device, dtype), dtype.itemsize
-    with torch.cuda.device(device) if on_gpu else nullcontext():
+    # Tensors made in a caller's inference mode could not be written to outside it, and would not count edits.
+    with torch.inference_mode(False), torch.cuda.device(device) if on_gpu else nullcontext():
         release_memory()
         free = torch.cuda.mem_get_info(device)[0] // sharing if on_gpu else None
         before = torch.cuda.memory_reserved(device) if on_gpu else 0
         expected = share_of_weights(spec, metadata.weight_bytes(itemsize), itemsize, comm.ranks)
-        agree_on_plan(comm, spec, config, itemsize, free, expected)  # refuse before reading any weights
+        agree_on_plan(comm, spec, config, dtype_name, free, expected)  # refuse before reading any weights
         try:
             tensors = load_weights(
                 folder, metadata, device=device, dtype=dtype, rank=comm.rank, ranks=comm.ranks, progress=comm.rank == 0
@@ -38,8 +40,8 @@ def load_worker(
             weights = torch.cuda.memory_reserved(device) - before if on_gpu else model.nbytes
             unforeseen = 0
             while True:
-                plan = agree_on_plan(comm, spec, config, itemsize, free, weights, unforeseen)
-                worker = Worker(model, ops, plan)
+                plan = agree_on_plan(comm, spec, config, dtype_name, free, weights, unforeseen)
+                worker = DeviceWorker(model, ops, plan)
                 worker.warm_up()
                 if not on_gpu:
                     return worker
@@ -56,11 +58,11 @@ def load_worker(
 
 
 def agree_on_plan(
-    comm: Comm, spec: ModelSpec, config: Config, itemsize: int, free: int | None, weights: int, unforeseen: int = 0
+    comm: Comm, spec: ModelSpec, config: Config, dtype: str, free: int | None, weights: int, unforeseen: int = 0
 ) -> MemoryPlan:
     """One plan for all ranks, since they share page and slot ids. It fits the tightest. `free` is None off a GPU."""
     plan = plan_memory(
-        spec, config, weight_bytes=comm.most(weights), itemsize=itemsize, on_gpu=free is not None,
+        spec, config, weight_bytes=comm.most(weights), dtype=dtype, on_gpu=free is not None,
         free_bytes=None if free is None else -comm.most(-free), unforeseen_bytes=unforeseen, ranks=comm.ranks,
     )  # fmt: skip
     if not plan.fits:

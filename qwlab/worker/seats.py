@@ -46,10 +46,10 @@ class SeatTables:
         self._width = -(-plan.max_sequence_length // (16 * plan.page_size)) * 16
         self._pages_at = plan.seats * SEAT_WIDTH
         # Both tables share a tensor, so that one scatter makes all of a step's writes.
-        self._words = torch.zeros(self._pages_at + plan.seats * self._width, dtype=torch.int32, device=device)
+        self._packed = torch.zeros(self._pages_at + plan.seats * self._width, dtype=torch.int32, device=device)
         self.seats = Seats(
-            self._words[: self._pages_at].view(plan.seats, -1),
-            self._words[self._pages_at :].view(plan.seats, -1),
+            self._packed[: self._pages_at].view(plan.seats, -1),
+            self._packed[self._pages_at :].view(plan.seats, -1),
             torch.empty(plan.seats, vocab_size, dtype=torch.float32, device=device),
             torch.empty(plan.seats, vocab_size, dtype=torch.int8, device=device),
             torch.empty(plan.seats, -(-vocab_size // 8), dtype=torch.uint8, device=device),
@@ -71,8 +71,8 @@ class SeatTables:
                 places += range(first, first + len(row.pages))
                 values += row.pages
         if places:
-            where, what = upload(places + values, self._words.device).chunk(2)
-            self._words[where] = what
+            where, what = upload(places + values, self._packed.device).chunk(2)
+            self._packed[where] = what
 
     def _allow(self, seat: int, bits: bytes | None) -> None:
         line = self.seats.allowed[seat]

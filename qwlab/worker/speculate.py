@@ -36,7 +36,7 @@ class Speculator:
         columns = positions.T.clone(memory_format=torch.contiguous_format)  # a copy even of one row: it is written to
         if self.model.draft_head:
             tokens = self._draft(
-                tokens[:, 0].contiguous(), columns, replace(given, seats=seat_ids, singles=rows, adapters=None), ops
+                tokens[:, 0].contiguous(), columns, replace(given, seats=seat_ids, decodes=rows, adapters=None), ops
             )
         batch = replace(given, tokens=tokens.flatten(), positions=positions.flatten(), width=ROUND)
         h = self.model(ops, batch, self.pools.caches)
@@ -75,7 +75,7 @@ class Speculator:
     def _remember(self, h: Tensor, batch: Batch, ops: Ops, last: Tensor | None, seat_ids: Tensor) -> None:
         assert self.model.draft_head
         h = ops.rms_norm(h, self.model.norm)
-        self.model.draft_head.remember(h, ops, batch, self.pools.draft_pages)
+        self.model.draft_head.remember(h, ops, batch, self.pools.draft_caches[0])
         self._hidden[seat_ids] = h if last is None else h.index_select(0, last)
 
     def _draft(self, token: Tensor, columns: Tensor, batch: Batch, ops: Ops) -> Tensor:
@@ -88,7 +88,7 @@ class Speculator:
         picks = token.new_empty(len(ids), 2)
         for index in range(ROUND - 1):
             step = replace(batch, tokens=tokens[-1], positions=earlier[index])
-            h = head(h, ops, step, self.pools.draft_pages)
+            h = head(h, ops, step, self.pools.draft_caches[0])
             ops.sample(head.logits(h, ops), columns[index], self._counting[: len(ids)], copies, picks)
             tokens.append(picks[:, 0].clamp(min=0))
         return torch.stack(tokens, 1)

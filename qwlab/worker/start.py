@@ -1,15 +1,14 @@
 """One device runs in this process. Several run in a process each, so that a stuck collective cannot hang this one."""
 
 from pathlib import Path
-from typing import cast
 
 from qwlab.config import Config
 from qwlab.loader.metadata import Metadata
 from qwlab.memory import CONTEXT_BYTES
 from qwlab.worker.device import free_bytes
 from qwlab.worker.load import load_worker
+from qwlab.worker.protocol import Worker
 from qwlab.worker.ranks.placement import place, settle_speculation
-from qwlab.worker.worker import Worker
 
 
 def start_worker(config: Config, folder: Path, metadata: Metadata) -> Worker:
@@ -22,4 +21,4 @@ def start_worker(config: Config, folder: Path, metadata: Metadata) -> Worker:
         return load_worker(config, folder, metadata, devices[0])
     from qwlab.worker.ranks.group import RankGroup
 
-    return cast(Worker, RankGroup(config, folder, metadata, devices))
+    return RankGroup(config, folder, metadata, devices)

@@ -1,8 +1,7 @@
-"""One device's model, pools and graphs. `submit` never waits for a GPU; `collect` does."""
+"""One device's model, pools and graphs. `protocol.py` says what its methods promise."""
 
-import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,21 +11,21 @@ import torch
 from torch import Tensor
 
 from qwlab.loader.lora import Pairs
-from qwlab.memory import SCORE_SLICE, MemoryPlan
+from qwlab.memory import MemoryPlan
 from qwlab.model.decoder import Decoder
+from qwlab.model.module import ModelWatch, without_hooks
 from qwlab.ops import TORCH, Ops
 from qwlab.ops.attention import rope_table
 from qwlab.ops.types import NO_TOKEN, NOT_FINITE, Batch, Field
-from qwlab.step import CHUNK, ROUND, Result, Row, RowResult, Step
+from qwlab.step import CHUNK, ROUND, SCORE_SLICE, Problem, Result, Row, RowResult, Step
 from qwlab.worker.banks import install_banks
 from qwlab.worker.device import release_memory
-from qwlab.worker.graphs import Graphs, idle_words, shapes_for
-from qwlab.worker.inputs import Shape, flatten, is_single, unpack
-from qwlab.worker.inspect.prober import Job, Prober
+from qwlab.worker.graphs import Graphs, all_padding, shapes_for
+from qwlab.worker.inputs import Shape, flatten, is_decode, unpack
+from qwlab.worker.inspect.prober import Prober, Reduction
 from qwlab.worker.pools import Pools
 from qwlab.worker.seats import SeatTables, download, upload
 from qwlab.worker.speculate import Speculator
-from qwlab.worker.threads import FewThreads
 
 
 @dataclass
@@ -41,16 +40,18 @@ class Pending:
     scores: dict[int, list[Tensor]] = field(default_factory=dict)
     events: list[torch.cuda.Event] = field(default_factory=list)
     host_ms: float = 0.0
-    jobs: Sequence[Job] = ()
+    reductions: Sequence[Reduction] = ()
 
 
-class Worker:
+class DeviceWorker:
     def __init__(self, model: Decoder, ops: Ops, plan: MemoryPlan) -> None:
-        self.model, self.ops, self.plan = model, ops, plan
-        self.device, self.dtype = model.embedding.device, model.embedding.dtype
-        self.on_gpu = self.device.type == "cuda"
+        self.model, self.spec, self.ops, self.plan = model, model.spec, ops, plan
+        self.device = device = model.embedding.device
+        self.on_gpu = device.type == "cuda"
+        self.description = f"{device} ({torch.cuda.get_device_name(device)})" if self.on_gpu else str(device)
+        self.device_parts = {str(device): plan.parts}
         spec = model.spec.share(model.comm.ranks, model.comm.rank)
-        self.pools = Pools(spec, plan, self.device, self.dtype)
+        self.pools = Pools(spec, plan, self.device)
         self.tables = SeatTables(plan, spec.vocab_size, self.device)
         self._rope = rope_table(spec.attention.rope, plan.max_sequence_length, self.device)
         lines = max(plan.seats, plan.drafting_rows * ROUND)
@@ -58,7 +59,7 @@ class Worker:
         self._chosen = torch.zeros(lines, 2, dtype=torch.int32, device=self.device)
         self._speculator = Speculator(model, self.pools, self.tables.seats, plan)
         self._prober = Prober(model, self.pools, self.tables.seats)
-        self._threads = FewThreads(2 if self.on_gpu else math.inf)  # the loader's, and a server's or a widget's
+        self._watch = ModelWatch(model)
         self.graphs: Graphs | None = None
         self.spare_bytes: int | None = None  # what a GPU's budget has left after start-up
         if self.on_gpu:
@@ -68,11 +69,20 @@ class Worker:
                 torch.empty(plan.parts["workspace"], dtype=torch.uint8, device=self.device)
 
     @property
-    def description(self) -> str:
-        return f"{self.device} ({torch.cuda.get_device_name(self.device)})" if self.on_gpu else str(self.device)
+    def graph_count(self) -> int:
+        return len(self.graphs or ())
 
-    def choose_ops(self, kernels: bool) -> Ops:
-        return self.ops if kernels else TORCH
+    def hooks(self) -> tuple[Hashable, ...]:
+        return self._watch.hooks()
+
+    def weight_edits(self) -> int:
+        return self._watch.weight_edits()
+
+    def problem(self) -> Problem | None:
+        return None
+
+    def abandon(self) -> None:
+        """A step on one device waits for nobody, so it always ends."""
 
     def warm_up(self) -> None:
         """Compile every kind of step, run each on padding, and capture the graphs."""
@@ -88,13 +98,12 @@ class Worker:
                 self.graphs.capture(self.graphs.shapes)
 
     def set_adapters(self, adapters: dict[int, Pairs]) -> int:
-        """All of them, by slot; no step may be in flight. Returns the bytes that they take."""
         with self._running():
             nbytes = install_banks(self.model, adapters, self.spare_bytes)
-        self._threads.run(self.banks_changed)
+        self._banks_changed()
         return nbytes
 
-    def banks_changed(self) -> None:
+    def _banks_changed(self) -> None:
         """Graphs hold the addresses of the layers' adapter banks. Compile for the new ones, so that no step has to."""
         if self.graphs:
             self.graphs.forget(lambda shape: shape.adapted)
@@ -103,31 +112,28 @@ class Worker:
                 self._rehearse([shape._replace(adapted=True) for shape in self._every_shape()], run=False)
 
     def submit(self, step: Step, eager: Ops | None = None) -> Pending:
-        """With `eager`, run those ops and no graph, so that hooks fire and may keep what they see."""
-        return self._submit(step, eager) if eager else self._threads.run(self._submit, step)
-
-    def _submit(self, step: Step, eager: Ops | None = None) -> Pending:
-        order = sorted(range(len(step.rows)), key=lambda index: not is_single(step.rows[index]))
+        order = sorted(range(len(step.rows)), key=lambda index: not is_decode(step.rows[index]))
         rows, pending = [step.rows[index] for index in order], Pending(step.rows, order)
         inputs, ops, started = flatten(rows), eager or self.ops, time.perf_counter()
         shape = inputs.shape._replace(adapted=step.adapted)
-        with self._running(), ExitStack() as stack:
+        with self._running(hooks=eager is not None), ExitStack() as stack:
             self._mark(pending)
             self.pools.copy(step)
             self.tables.update(rows)
-            pending.jobs, shape = self._prober.prepare(rows, order, shape)
-            if self.graphs and not eager and (shape.probed or not pending.jobs) and not any(r.targets for r in rows):
+            pending.reductions, shape = self._prober.prepare(rows, order, shape)
+            needs_eager = any(row.targets for row in rows) or (pending.reductions and not shape.probed)
+            if self.graphs and not (eager or needs_eager):
                 pending.graphed = self.graphs.replay(inputs, shape)
             top = max(row.top_logprobs if row.sample else 0 for row in rows)
-            if not eager and (top or pending.jobs or not pending.graphed):
+            if not eager and (top or pending.reductions or not pending.graphed):
                 stack.enter_context(self._in_workspace())
             if not pending.graphed:
-                h = self.forward(upload(inputs.pack(shape), self.device), shape, ops, pending.jobs)
+                h = self.forward(upload(inputs.pack(shape), self.device), shape, ops, pending.reductions)
                 for index, row, mine in zip(order, rows, h.split([row.n for row in rows]), strict=True):
                     if row.targets:
                         scores = self._score(mine, row.targets, row.top_logprobs, ops)
                         pending.scores[index] = [download(tensor) for tensor in scores]
-            self._prober.finish(pending.jobs, pending.graphed, ops)
+            self._prober.finish(pending.reductions, pending.graphed, ops)
             if count := len(inputs.sampled):
                 pending.chosen = download(self._chosen[:count])
             if top:
@@ -162,29 +168,28 @@ class Worker:
                 lines = zip(tops[1].tolist(), tops[0].tolist(), strict=True)
                 results[index].target_top_logprobs = [dict(zip(*line, strict=True)) for line in lines]
             results[index].failed |= bool(scores.isnan().any())
-        for job in pending.jobs:
-            job.deliver(results)
+        for reduction in pending.reductions:
+            reduction.deliver(results)
         return Result(results, device_ms, pending.graphed)
 
     def close(self) -> None:
         """Drop every tensor, whoever still refers to this object."""
         if self.on_gpu:
             torch.cuda.synchronize(self.device)
-        self._threads.close()
         vars(self).clear()
         release_memory()
 
-    def forward(self, words: Tensor, shape: Shape, ops: Ops, jobs: Sequence[Job] = ()) -> Tensor:
+    def forward(self, packed: Tensor, shape: Shape, ops: Ops, reductions: Sequence[Reduction] = ()) -> Tensor:
         """From packed inputs to the next tokens. Returns the residual stream."""
-        tokens, positions, seat_ids, spans, chunks, sampled = unpack(words, shape)
+        tokens, positions, seat_ids, prefills, chunks, sampled = unpack(packed, shape)
         seats = self.tables.seats
         tokens, positions, slots = ops.read_cursors(tokens, positions, seat_ids, seats)
-        spans, chunks = spans.view(-1, 4), chunks.view(-1, 4)
-        batch = Batch(tokens, positions, seat_ids, slots, seats.pages, self._rope, shape.singles, spans, chunks)
+        prefills, chunks = prefills.view(-1, 4), chunks.view(-1, 4)
+        batch = Batch(tokens, positions, seat_ids, slots, seats.pages, self._rope, shape.decodes, prefills, chunks)
         if shape.adapted:
             batch = replace(batch, adapters=seats.table[:, Field.ADAPTER][seat_ids])
-        if jobs or shape.probed or shape.steered or shape.masked:
-            batch = replace(batch, taps=self._prober.taps(shape, seat_ids, jobs, ops))
+        if reductions or shape.probed or shape.steered or shape.masked:
+            batch = replace(batch, taps=self._prober.taps(shape, seat_ids, reductions, ops))
         logits, chosen = self._logits[: shape.sampled], self._chosen[: shape.sampled]
         if shape.width > 1:
             return self._speculator.run(batch, ops, logits, chosen)
@@ -205,7 +210,7 @@ class Worker:
 
         def idle(ops: Ops) -> None:
             for shape in shapes:
-                self.forward(upload(idle_words(shape), self.device), shape, ops)
+                self.forward(upload(all_padding(shape), self.device), shape, ops)
             ops.likeliest(self._logits[:1], 1)
 
         with self._in_workspace():
@@ -234,8 +239,10 @@ class Worker:
             pending.events.append(self._stream.record_event(torch.cuda.Event(enable_timing=True)))
 
     @contextmanager
-    def _running(self) -> Iterator[None]:
-        with torch.no_grad(), ExitStack() as stack:
+    def _running(self, hooks: bool = False) -> Iterator[None]:
+        with torch.inference_mode(False), torch.no_grad(), ExitStack() as stack:
+            if not hooks:
+                stack.enter_context(without_hooks())
             if self.on_gpu:
                 stack.enter_context(torch.cuda.device(self.device))
                 stack.enter_context(torch.cuda.stream(self._stream))

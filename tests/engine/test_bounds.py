@@ -17,9 +17,8 @@ from qwlab import Config, plan
 from qwlab.engine import trace
 from qwlab.lab.synthetic.presets import PRESETS
 from qwlab.lab.tiny import make_tiny
-from qwlab.memory import SCORE_SLICE
 from qwlab.ops import TORCH
-from qwlab.step import MAX_PROMPT_ROWS, MAX_ROW_SNAPSHOTS
+from qwlab.step import MAX_PROMPT_ROWS, MAX_ROW_SNAPSHOTS, SCORE_SLICE
 from qwlab.worker.inputs import flatten
 from tests.support.engines import GREEDY, HYBRID, MINIATURE, PLAIN, ids, loop_of, pretend_graphs, user
 from tests.support.fake import FakeWorker, IdleWorker
@@ -57,7 +56,7 @@ def test_warming_up_reaches_every_kernel_that_requests_do(start, monkeypatch):
         patch.setattr(worker, "on_gpu", True)
         patch.setattr(worker.model.comm, "capturable", False)
         for context in ("_running", "_in_workspace"):
-            patch.setattr(worker, context, nullcontext)
+            patch.setattr(worker, context, lambda **_: nullcontext())
         worker.warm_up()
     warmed, replayed = launched.copy(), pretend_graphs(engine)
 
@@ -84,12 +83,12 @@ def test_short_prompts_start_together_within_the_chunks_that_are_planned_for(sta
 def test_snapshots_stay_within_their_bytes(start, overlap):
     engine = start(max_num_seqs=1, max_snapshots=3)
     pools, held = loop_of(engine).worker.pools, []
-    each = pools.states[:, 0].nbytes + pools.rings[:, 0].nbytes
+    each = pools.slots.states[:, 0].nbytes + pools.slots.rings[:, 0].nbytes
     for seed in range(50):
         engine.complete(ids(18, seed), max_new_tokens=1)
         held.append(engine.memory().devices[0].snapshot_bytes)
     assert held == [each, 2 * each] + [3 * each] * 48
-    assert engine.memory().devices[0].parts["state"] == pools.states.nbytes + pools.rings.nbytes == 4 * each
+    assert engine.memory().devices[0].parts["state"] == pools.slots.states.nbytes + pools.slots.rings.nbytes == 4 * each
     assert [engine.complete(ids(18, seed), max_new_tokens=1).cached_tokens for seed in (49, 0)] == [16, 0]
 
 
@@ -126,7 +125,7 @@ def test_closing_frees_everything_while_results_are_kept(start, overlap):
     try:
         for _ in range(3):
             worker = loop_of(engine.initialize()).worker
-            alive = [*map(weakref.ref, [*engine.model.buffers(), worker.pools.pages, worker.pools.states])]
+            alive = [*map(weakref.ref, [*engine.model.buffers(), *worker.pools.pages, *worker.pools.slots])]
             stream = engine.stream(ids(20), **GREEDY)
             kept += [stream, asyncio.run(pull(stream)), engine.chat([user("Hi")], session_id=1, max_new_tokens=2)]
             kept += [engine.score(ids(9)), engine.status(), engine.memory(), engine.trace]

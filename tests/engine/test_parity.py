@@ -126,7 +126,11 @@ def test_padding_writes_to_no_live_memory(start, overlap):
     assert slots == [0, 4] and 0 in pages
 
     def held():
-        tensors = worker.pools.states[:, slots], worker.pools.rings[:, slots], worker.pools.pages[:, :, pages]
+        tensors = (
+            worker.pools.slots.states[:, slots],
+            worker.pools.slots.rings[:, slots],
+            *(pool[:, pages] for pool in worker.pools.pages),
+        )
         return [tensor.view(torch.int32) for tensor in tensors]
 
     before, replayed = held(), pretend_graphs(engine)
@@ -134,19 +138,19 @@ def test_padding_writes_to_no_live_memory(start, overlap):
     for prompt, reply in zip(prompts, engine.batch(prompts, max_new_tokens=5, **EXACT), strict=True):
         assert_exact(engine, prompt, reply)
     run_exact(engine, ids(17))
-    assert any(shape.singles == 4 for shape in replayed)
-    assert any(shape.spans and shape.tokens > 17 for shape in replayed)
+    assert any(shape.decodes == 4 for shape in replayed)
+    assert any(shape.prefills and shape.tokens > 17 for shape in replayed)
 
     replayed.clear()
     run_exact(engine, ids(66))  # its last two tokens go on from a state
-    assert [shape.tokens for shape in replayed if shape.spans] == [16]
+    assert [shape.tokens for shape in replayed if shape.prefills] == [16]
 
     replayed.clear()
     prompts = [ids(9, 1), ids(9, 2), ids(47, 3)]  # the last token of the third is read while two decode
     for prompt, reply in zip(prompts, engine.batch(prompts, max_new_tokens=3, **EXACT), strict=True):
         assert_exact(engine, prompt, reply)
     assert any((step.rows, step.prompt_tokens, step.graphed) == (3, 1, True) for step in engine.trace.steps)
-    assert replayed[0].singles == 4
+    assert replayed[0].decodes == 4
     assert all(map(torch.equal, before, held()))
 
 
@@ -161,7 +165,7 @@ def nan_in_new_tensors():
 def test_nan_in_free_memory_does_not_leak(start, family, nan_in_new_tensors):
     engine = start(family, num_gpu_blocks=8)
     worker = loop_of(engine).worker
-    for tensor in (worker.pools.pages, worker.pools.states, worker.pools.rings, worker.tables.seats.bias):
+    for tensor in (*worker.pools.pages, worker.pools.slots.states, worker.pools.slots.rings, worker.tables.seats.bias):
         assert tensor.isnan().all()
     run_exact(engine, ids(17), prompt_logprobs=True)
     assert run_exact(engine, ids(20), logit_bias={0: 0.0}).cached_tokens == 16
@@ -213,7 +217,10 @@ def test_the_state_of_a_bfloat16_model_decays_in_small_steps(start, tmp_path):
             tensor.fill_(math.log(-math.log(0.999) / math.log(2)))
     write_tensors(folder, tensors)
     engine = start(folder, dtype="bfloat16", max_num_seqs=1, prefix_cache=False)
-    stream, states = engine.generate(engine.create_sequence([1]), 301, **GREEDY), loop_of(engine).worker.pools.states
+    stream, states = (
+        engine.generate(engine.create_sequence([1]), 301, **GREEDY),
+        loop_of(engine).worker.pools.slots.states,
+    )
     next(stream)
     states.fill_(1.0)
     assert len(list(stream)) == 300

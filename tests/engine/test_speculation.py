@@ -58,7 +58,9 @@ def script(monkeypatch):
 
 def held(engine, seq_id):
     entry, pools = engine._sequences[seq_id].cache, loop_of(engine).worker.pools
-    return pools.states[:, entry.slot], pools.rings[:, entry.slot, [(entry.length - back) % 4 for back in (1, 2, 3)]]
+    return pools.slots.states[:, entry.slot], pools.slots.rings[
+        :, entry.slot, [(entry.length - back) % 4 for back in (1, 2, 3)]
+    ]
 
 
 def test_the_state_holds_the_accepted_drafts_and_no_others(start, script):
@@ -140,7 +142,7 @@ def plain_batch():
 def test_a_batch_on_the_miniature_gets_the_plain_tokens_in_fewer_steps(start, plain_batch, overlap, kind, graphs):
     (items, plain), engine = plain_batch, start(MINIATURE, speculation=kind, num_gpu_blocks=7, high_watermark=1)
     engine.runtime.drafting = "always"
-    for pool in (pools := loop_of(engine).worker.pools).pages, *pools.slots:
+    for pool in *(pools := loop_of(engine).worker.pools).pages, *pools.slots:
         pool.fill_(math.nan)
     replayed = pretend_graphs(engine) if graphs else []
     for wanted, got in zip(plain, engine.batch(items, logprobs=2, progress=False), strict=True):

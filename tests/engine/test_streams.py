@@ -155,7 +155,8 @@ def test_tasks_share_steps_and_a_cancelled_one_stops(start):
         await asyncio.sleep(0)
         doomed.cancel()
         assert await asyncio.gather(*map(read, streams)) == [truth(ids(9, n), 30) for n in range(3)]
-        assert endless._run.finish_reason == "abort"
+        with engine.runtime.guard.hold():  # an event loop does not wait for the step in progress
+            assert endless._run.finish_reason == "abort"
 
     asyncio.run(asyncio.wait_for(main(), 60))
     assert max(step.rows for step in engine.trace.steps) >= 3

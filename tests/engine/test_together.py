@@ -188,7 +188,7 @@ def compare(mix, checkpoint, start_ranks):
         engine.add_adapter("a", adapter)
     engine.runtime.drafting = draw.choice(["always", "auto"])
     if mix.ranks == 1:
-        for pool in (pools := loop_of(engine).worker.pools).pages, *pools.slots:
+        for pool in *(pools := loop_of(engine).worker.pools).pages, *pools.slots:
             pool.fill_(math.nan)
         replayed = pretend_graphs(engine) if padded else []
     replies, tokens = work(engine, mix.seed)

@@ -48,7 +48,7 @@ def test_two_ranks_on_one_card_agree_with_one_past_200_000_tokens(full_size):
             one.initialize()
             loading.result()
         note(f"{two.status().device}, {two.status().kernels} ops")
-        group = two._ready().loop.worker
+        group = two.runtime.worker
         assert isinstance(group, ranks.RankGroup) and two.status().kernels == "triton"
 
         reply = two.complete(prompt[:300], max_new_tokens=NEW, seed=0, **SAMPLED)
@@ -82,8 +82,8 @@ def time_step(worker, *case):
     step, captured = stage_step(worker, *case), []
     eager = step(worker.ops)
     graph = comm.capture(lambda: captured.append(step(worker.ops)))
-    worker.pools.states.zero_()
-    worker.pools.rings.zero_()
+    worker.pools.slots.states.zero_()
+    worker.pools.slots.rings.zero_()
     graph.replay()
     error = float((captured[0] - eager).float().norm() / eager.float().norm())
     return milliseconds(graph), error

@@ -112,13 +112,13 @@ def launch_mixers():
         pages = Pages(*empty(2, 8, 16, spec.kv_heads, spec.head_dim))
         q = TRITON.rotate_and_store(qkv, cases.attention_weights(spec), spec, pages, batch)
         TRITON.attend(q, split_heads(qkv, spec)[1], pages, batch)
-        TRITON.attend(q[:4], None, pages, replace(batch, singles=4, width=4, chunks=batch.chunks[:0]))
+        TRITON.attend(q[:4], None, pages, replace(batch, decodes=4, width=4, chunks=batch.chunks[:0]))
     spec = cases.HEADLINE_DELTA
     arguments = cases.delta_inputs(71, spec), cases.delta_weights(spec), spec, cases.delta_slots(3, spec), batch
     TRITON.delta_step(*arguments, empty(71, 4096))
     TRITON.delta_scan(*arguments, empty(71, 4096))
     slots = arguments[3]._replace(journal=empty(4, sum(spec.journal_parts), dtype=torch.float32))
-    drafted = replace(batch, singles=4, width=4)
+    drafted = replace(batch, decodes=4, width=4)
     TRITON.delta_step(*arguments[:3], slots, drafted, empty(71, 4096))
     TRITON.delta_commit(Slots(*(pool[None] for pool in slots)), spec, drafted)
 

@@ -88,13 +88,13 @@ def delta_slots(count, spec):
 
 
 def make_batch(rows, *, page_size=16, rope=None, snapshots=None, padded=0):
-    """`rows` are (position, tokens), singles first; position -1 is a halted seat. Row i has seat and slot i + 1."""
+    """`rows` are (position, tokens), decodes first; position -1 is a halted seat. Row i has seat and slot i + 1."""
     inputs = flatten(
         [Row(i + 1, at, [1] * n, snapshots=(snapshots or {}).get(i, ())) for i, (at, n) in enumerate(rows)]
     )
     shape = inputs.shape._replace(tokens=inputs.shape.tokens + padded, chunks=inputs.shape.chunks + bool(padded))
     words = torch.tensor(inputs.pack(shape), dtype=torch.int32, device=DEVICE)
-    tokens, positions, seats, spans, chunks, _ = unpack(words, shape)
+    tokens, positions, seats, prefills, chunks, _ = unpack(words, shape)
     positions[seats < 0] = -1
     needs = [0, *(-(-(at + n) // page_size) for at, n in rows)]
     table = torch.zeros(len(needs), -(-max(needs) // 16) * 16, dtype=torch.int32, device=DEVICE)
@@ -102,7 +102,7 @@ def make_batch(rows, *, page_size=16, rope=None, snapshots=None, padded=0):
         table[seat, : len(ids)] = ids
     turns = rope and rope_table(rope, max(needs) * page_size, DEVICE)
     where = seats, seats.clamp(min=0), table, turns
-    return Batch(tokens, positions, *where, shape.singles, spans.view(-1, 4), chunks.view(-1, 4))
+    return Batch(tokens, positions, *where, shape.decodes, prefills.view(-1, 4), chunks.view(-1, 4))
 
 
 def filled_pages(rows, batch, spec, page_size=16):

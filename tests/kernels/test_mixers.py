@@ -71,9 +71,9 @@ def test_attention_at_200_000_tokens(rows):
 
 def advance(ops, x, weights, spec, slots, batch):
     out = x.new_zeros(len(x), spec.value_heads * spec.value_dim)
-    if batch.singles:
+    if batch.decodes:
         ops.delta_step(x, weights, spec, slots, batch, out)
-    if len(batch.spans):
+    if len(batch.prefills):
         ops.delta_scan(x, weights, spec, slots, batch, out)
     return out
 
@@ -140,7 +140,7 @@ def drafted_batch(rows):
     positions = [at + index if index < n else -1 for at, n in rows for index in range(4)]
     tokens, seats = (t.repeat_interleave(4) for t in (batch.tokens, batch.seats))
     changes = {"tokens": tokens, "positions": tokens.new_tensor(positions), "seats": seats, "slots": seats}
-    return replace(batch, **changes, singles=len(tokens), width=4)
+    return replace(batch, **changes, decodes=len(tokens), width=4)
 
 
 @pytest.mark.parametrize("name", ATTENTION)

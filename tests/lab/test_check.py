@@ -40,7 +40,7 @@ def break_op(engine, monkeypatch, name, spoil):
         spoil(result, *args)
         return result
 
-    monkeypatch.setattr(engine._ready().loop.worker, "ops", replace(TORCH, name="broken", **{name: broken}))
+    monkeypatch.setattr(engine.runtime.worker, "ops", replace(TORCH, name="broken", **{name: broken}))
 
 
 @pytest.fixture
@@ -128,8 +128,8 @@ def hybrid(tmp_path_factory):
 @pytest.mark.parametrize(
     ("op", "spoil", "verdict"),
     [
-        ("delta_step", lambda _, *args: args[5][: args[4].singles].mul_(0.8), "blocks.0.mixer (delta), in decode and"),
-        ("delta_step", lambda _, *args: args[5][1 : args[4].singles].zero_(), "blocks.0.mixer (delta), in batch."),
+        ("delta_step", lambda _, *args: args[5][: args[4].decodes].mul_(0.8), "blocks.0.mixer (delta), in decode and"),
+        ("delta_step", lambda _, *args: args[5][1 : args[4].decodes].zero_(), "blocks.0.mixer (delta), in batch."),
         ("delta_scan", lambda _, *args: args[3].states.zero_(), "blocks.0.mixer (delta), in decode and"),
         ("attend", lambda out, *_: len(out) == 1 and out.fill_(torch.nan), "blocks.3.mixer (attention), in decode."),
         ("moe", lambda out, h, *_: len(out) > 20 and out.lerp_(h, 0.5), "blocks.0.ffn (experts), in prefill."),

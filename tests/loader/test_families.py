@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from qwlab.cache.layout import CacheLayout
 from qwlab.errors import CheckpointError
 from qwlab.lab.synthetic.presets import PRESETS
 from qwlab.loader.families import read_biased, read_spec
@@ -24,7 +25,11 @@ def test_the_largest_model_has_its_published_shape():
     assert spec.blocks == ((BlockSpec("delta", "experts"),) * 3 + (BlockSpec("attention", "experts"),)) * 10
     assert (spec.delta, spec.experts) == (DeltaSpec(16, 32, 128, 128), ExpertSpec(256, 8, 512, 512, True))
     assert (spec.attention.rope.dims, spec.attention.gated, spec.attention.qk_norm) == (64, True, True)
-    assert (spec.norm_offset, spec.tied_head, spec.token_bytes(2)) == (1.0, False, 20 * 1024)
+    assert (spec.norm_offset, spec.tied_head, CacheLayout.of(spec, 16, "bfloat16").token_bytes) == (
+        1.0,
+        False,
+        20 * 1024,
+    )
     assert read_spec(HYBRID) == spec
 
 

@@ -219,11 +219,11 @@ def program(name):
 def run_server(words, patch):
     answers, wait = [], Server.wait
 
-    def visit_and_stop(server):
+    def visit_and_stop(server, *timeout):
         if not answers:
             answers.append(fetch(f"{server.base_url}/models"))
             signal.raise_signal(signal.SIGTERM)
-        wait(server)
+        wait(server, *timeout)
 
     patch.setattr(Server, "wait", visit_and_stop)
     assert cli.main([*words[1:], "--port", "0"]) == 0 and answers[0]["data"]

@@ -1,6 +1,7 @@
 """Imports point one way, and heavy libraries load only on the path that needs them."""
 
 import ast
+import re
 import subprocess
 import sys
 from graphlib import TopologicalSorter
@@ -13,14 +14,14 @@ from tests.support.paths import ROOT
 # Any other single module beside errors.py is on level 0. Those may import each other; packages of one level may not.
 LEVELS = {
     **dict.fromkeys(["cache", "text", "ops"], 1),
-    **dict.fromkeys(["kernels", "loader", "model"], 2),
+    **dict.fromkeys(["kernels", "loader", "model", "memory"], 2),
     "worker": 3,
     "engine": 4,
     **dict.fromkeys(["server", "lab"], 5),
     **dict.fromkeys(["cli", "__init__", "__main__"], 6),
 }
 USES_TORCH = {"torch", "triton", "ops", "kernels", "loader", "model", "worker"}
-FREE_OF_TORCH = {"cache", "text", "engine"}
+FREE_OF_TORCH = {"cache", "text", "memory", "engine"}
 # The packages that may import each of these at the top of a file.
 OPTIONAL = {
     "triton": {"kernels"},
@@ -61,7 +62,7 @@ def violations(path, source):
         elif eager and owner not in OPTIONAL.get(library, {owner}):
             yield f"{path}: import {library} inside the function that needs it"
         if target in USES_TORCH and (level == 0 or owner in FREE_OF_TORCH):
-            deferrable = owner == "engine" and target in ("worker", "loader")
+            deferrable = owner == "engine" and target in ("worker", "loader", "ops")
             if eager or not deferrable:
                 yield f"{path}: {name} would bring torch into {owner}"
 
@@ -108,3 +109,26 @@ def test_importing_the_package_loads_no_heavy_library():
     program = "import sys, qwlab, qwlab.config, qwlab.text.chat, qwlab.text.parse; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True).split())
     assert loaded & {"torch", "triton", "transformers", "tokenizers", "dotenv", "pandas", "matplotlib"} == set()
+
+
+def foreign_names(source):
+    """Every name that is imported, or reached through anything but `self`."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "cls", "super()"):
+            yield node.attr
+        elif isinstance(node, ast.ImportFrom):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "setattr", "hasattr"):
+            yield str(getattr(node.args[1], "value", ""))
+
+
+def test_the_lab_the_server_and_the_commands_touch_no_private_name_of_the_engine():
+    def sources(*packages):
+        return [(file, file.read_text("utf-8")) for name in packages for file in (ROOT / "qwlab" / name).rglob("*.py")]
+
+    inner = [name for name, level in LEVELS.items() if level < 5]
+    private = {name for _, source in sources(*inner) for name in re.findall(r"(?:self\.|def |^)(_[a-z]\w*)", source)}
+    assert private & set(foreign_names("engine.runtime.loop._flight")) == {"_flight"}
+    private -= {"_replace", "_asdict", "_fields"}  # every named tuple's
+    users = sources("lab", "server", "cli")
+    assert [(file.name, name) for file, source in users for name in foreign_names(source) if name in private] == []

@@ -60,7 +60,7 @@ def test_a_client_that_leaves_stops_its_work(serve, monkeypatch, phase, stream):
     connection.close()
     until(lambda: metric(served.port, "requests_total", status="499"))
     go.set()
-    until(lambda: metric(served.port, "sequences_total", reason="abort") == (1 if phase == "prefill" else 2))
+    until(lambda: metric(served.port, "sequences_total", reason="abort") == 2)
     assert len(later) <= 2 and bool(served.engine.trace.steps[-1].drafts) == (phase == "verify")
     assert_idle(served.engine)
     assert tokens_of(ask(served.port, TEXT, IDS | {"prompt": prompt}).text) == right(prompt, 16)

@@ -32,7 +32,7 @@ def user(text):
 
 
 def loop_of(engine):
-    return engine._requests.loop
+    return engine.runtime.loop
 
 
 def open_engine(folder, *, overlap=False, worker=None, **settings):
@@ -41,7 +41,7 @@ def open_engine(folder, *, overlap=False, worker=None, **settings):
     real = starting.start_worker
 
     def start_fake(config, folder, metadata):
-        return worker(metadata.spec, plan_memory(metadata.spec, config, weight_bytes=0, itemsize=4, on_gpu=False))
+        return worker(metadata.spec, plan_memory(metadata.spec, config, weight_bytes=0, dtype="float32", on_gpu=False))
 
     starting.start_worker = start_fake if worker else real
     try:
@@ -59,7 +59,7 @@ def pretend_graphs(engine):
 
     def replay(shape):
         replayed.append(shape)
-        worker.forward(graphs._words, shape, worker.ops)
+        worker.forward(graphs._packed, shape, worker.ops)
 
     def capture(shapes):
         graphs._graphs |= {shape: SimpleNamespace(replay=partial(replay, shape)) for shape in shapes}

@@ -24,17 +24,26 @@ def expected(tokens, count, *, hybrid, vocab_size, seed=0, stop_ids=()):
 
 
 class FakeWorker:
-    on_gpu, graphs, device, description, dtype = False, None, "cpu", "cpu", "float32"
+    on_gpu, graph_count, description = False, 0, "cpu"
     ops = SimpleNamespace(name="fake")
 
     def __init__(self, spec, plan):
-        self.model, self.plan = SimpleNamespace(spec=spec), plan
+        self.spec, self.plan, self.device_parts = spec, plan, {"cpu": plan.parts}
         self.pages = [[-1] * plan.page_size for _ in range(plan.pages)]
         self.states, self.seats = [-1] * plan.slots, {}
         self.script = {}  # position -> the token that the model prefers there
 
-    def choose_ops(self, kernels):
-        return self.ops
+    def hooks(self):
+        return ()
+
+    def weight_edits(self):
+        return 0
+
+    def problem(self):
+        return None
+
+    def abandon(self):
+        pass
 
     def submit(self, step, eager=None):
         assert sum(row.n for row in step.rows) <= self.plan.step_tokens
@@ -85,10 +94,10 @@ class FakeWorker:
         if not row.sample:
             return RowResult([], [])
         seed = sampling.seed if sampling.temperature else 0
-        seat.position, seat.token = len(keys), choose(keys, state, seed, self.model.spec.vocab_size)
+        seat.position, seat.token = len(keys), choose(keys, state, seed, self.spec.vocab_size)
         seat.token = self.script.get(seat.position, seat.token)
         if seat.allowed and not (bits := int.from_bytes(seat.allowed, "little")) >> seat.token & 1:
-            ids = [token for token in range(self.model.spec.vocab_size) if bits >> token & 1]
+            ids = [token for token in range(self.spec.vocab_size) if bits >> token & 1]
             seat.token = ids[choose(keys, state, seed, len(ids))]
         seat.halted = seat.token in sampling.stop_ids or seat.position + 1 >= seat.seating.limit
         return RowResult([seat.token], [0.0])
@@ -98,7 +107,7 @@ class IdleWorker(FakeWorker):
     """Does as little as it can, so that what is left is the host's work."""
 
     def __init__(self, spec, plan):
-        self.model, self.plan, self.steps = SimpleNamespace(spec=spec), plan, 0
+        self.spec, self.plan, self.device_parts, self.steps = spec, plan, {"cpu": plan.parts}, 0
 
     def submit(self, step, eager=None):
         self.steps += 1

@@ -1,18 +1,24 @@
 """A batch of prompts, run together. An item that is refused or fails does not stop the others."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections import deque
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from qwlab.engine.lifecycle import Request
+from qwlab.checks import is_list
 from qwlab.engine.reply.completion import Completion, Reply, Timings
-from qwlab.engine.request.parser import CHAT_OPTIONS, Requests, is_chat
+from qwlab.engine.request.parser import CHAT_OPTIONS, Request, RequestParser
+from qwlab.engine.runtime import Runtime
+from qwlab.engine.sequence import Run
 from qwlab.errors import QwlabError, RequestError
 from qwlab.progress import Bar
 
+OnCompletion = Callable[[int, Completion], Any]
+DECODED_AT_ONCE = 4  # replies that become text between two steps, so that the device always has one to run
 
-def _read_item(requests: Requests, item: Any, options: Mapping[str, Any]) -> Request:
+
+def _read_item(parser: RequestParser, item: Any, options: Mapping[str, Any]) -> Request:
     if isinstance(item, Mapping):
         own = dict(item)
         keys = [key for key in ("prompt", "messages") if key in own]
@@ -21,19 +27,21 @@ def _read_item(requests: Requests, item: Any, options: Mapping[str, Any]) -> Req
         item, options = own.pop(keys[0]), {**options, **own}
     elif isinstance(item, tuple) and len(item) == 2 and isinstance(item[1], Mapping) and "role" not in item[1]:
         item, options = item[0], {**options, **item[1]}
-    return requests.read(item, options, chat=is_chat(item))
+    return parser.read(item, options)
 
 
-def _read_items(requests: Requests, prompts: Any, options: Mapping[str, Any]) -> list[Request | Completion]:
+def _read_items(parser: RequestParser, prompts: Any, options: Mapping[str, Any]) -> list[Request | Completion]:
     """A refused item is finished already. Options that are wrong for all, or a batch with nothing to run, raise."""
-    if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable) or getattr(prompts, "ndim", 1) == 0:
+    if hasattr(prompts, "columns"):
+        raise RequestError('batch takes a list of prompts, not a table. Pass a column, or frame.to_dict("records").')
+    if not is_list(prompts):
         raise RequestError("batch takes a list of prompts. For one, use complete or chat.")
-    requests.options({name: value for name, value in options.items() if name not in CHAT_OPTIONS}, 0)
+    parser.options({name: value for name, value in options.items() if name not in CHAT_OPTIONS}, 0)
     items: list[Request | Completion] = []
     first, refused = None, 0
     for index, item in enumerate(prompts):
         try:
-            items.append(_read_item(requests, item, options))
+            items.append(_read_item(parser, item, options))
         except QwlabError as error:
             first, refused = first or type(error)(f"Item {index} of the batch: {error}"), refused + 1
             items.append(Completion("", "", [], [], "abort", 0, 0, Timings(0.0, None, 0.0, None), error=str(error)))
@@ -44,31 +52,46 @@ def _read_items(requests: Requests, prompts: Any, options: Mapping[str, Any]) ->
     return items
 
 
-def run_batch(requests: Requests, prompts: Any, options: Mapping[str, Any], progress: bool) -> list[Completion]:
-    items, loop = _read_items(requests, prompts, options), requests.loop
-    results = {index: item for index, item in enumerate(items) if isinstance(item, Completion)}
-    replies: dict[int, Reply] = {}
-    ended: list[int] = []
+def run_batch(
+    runtime: Runtime, prompts: Any, options: Mapping[str, Any], progress: bool, on_completion: OnCompletion | None
+) -> list[Completion]:
+    items = _read_items(runtime.parser, prompts, options)
+    results: dict[int, Completion] = {}
+    unread: dict[Run, tuple[int, Reply]] = {}
+    ended: deque[Run] = deque()
+
+    def report(index: int, completion: Completion) -> None:
+        results[index] = completion
+        if on_completion:
+            on_completion(index, completion)
+
+    def has_news(steps: int) -> bool:
+        return len(ended) == len(unread) or runtime.trace.count("step") != steps
+
     try:
-        with loop.guard.hold():
+        with runtime.guard.hold():  # so that all join the queue before the next step
             for index, item in enumerate(items):
                 if isinstance(item, Request):
-                    replies[index] = requests.sequences.submit(item, partial(ended.append, index))
+                    reply = runtime.submit(item, ended.append)
+                    unread[reply.run] = index, reply
+        for index, item in enumerate(items):
+            if isinstance(item, Completion):
+                report(index, item)
         with Bar(desc="Generating", total=len(items), unit="prompt", miniters=0, disable=not progress) as bar:
-            while replies:
-                with loop.guard.hold():
-                    if len(ended) < len(replies):
-                        loop.step()
-                    # Decoded a few at a time, so that the device has a step to run meanwhile.
-                    for index in [ended.pop() for _ in range(min(len(ended), 4))]:
-                        results[index] = replies.pop(index).completion()
+            while unread:
+                runtime.driver.wait(partial(has_news, runtime.trace.count("step")))
+                for _ in range(min(len(ended), DECODED_AT_ONCE)):
+                    index, reply = unread[ended[0]]
+                    completion = reply.completion()
+                    del unread[ended.popleft()]
+                    report(index, completion)
                 bar.update(len(results) - bar.n)
     except BaseException as error:
-        with loop.guard.hold():
-            for reply in replies.values():
-                loop.abort(reply.run)
+        with runtime.guard.hold():
+            for run in unread:
+                runtime.loop.abort(run)
         if isinstance(error, KeyboardInterrupt):
-            results |= {index: reply.completion() for index, reply in replies.items()}
+            results |= {index: reply.completion() for index, reply in unread.values()}
             error.completions = [results[index] for index in sorted(results)]  # type: ignore[attr-defined]
         raise
     return [results[index] for index in range(len(items))]

@@ -7,9 +7,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from qwlab.checks import real, whole
-from qwlab.engine.lifecycle import Sequences
 from qwlab.engine.reply.completion import Completion, Reply, Timings
-from qwlab.engine.request.parser import Requests, is_chat
+from qwlab.engine.runtime import Runtime
 from qwlab.engine.sequence import Run, Sequence
 from qwlab.step import MAX_TOP_LOGPROBS
 
@@ -21,42 +20,38 @@ class Beam(NamedTuple):
     parent: int  # the index, among the beams before, of the one that this extends
 
 
-def run_beams(requests: Requests, prompt: Any, width: int, steps: int, length_penalty: float) -> list[Completion]:
-    loop, sequences = requests.loop, requests.sequences
-    started, stop_ids = time.perf_counter(), requests.defaults.stop_ids
+def run_beams(runtime: Runtime, prompt: Any, width: int, steps: int, length_penalty: float) -> list[Completion]:
+    started, stop_ids = time.perf_counter(), runtime.defaults.stop_ids
     each = max(2, 1 + len(stop_ids))
     width, steps = whole("width", width, 1, MAX_TOP_LOGPROBS // each), whole("max_new_tokens", steps, 1)
     length_penalty = real("length_penalty", length_penalty, -10, 10)
-    request = requests.read(prompt, {"temperature": 0, "max_new_tokens": 1}, chat=is_chat(prompt))
-    options = replace(request.options, logprobs=min(width * each, requests.defaults.vocab_size))
-    live, length = [sequences.new(request.tokens)], len(request.tokens)
+    request = runtime.parser.read(prompt, {"temperature": 0, "max_new_tokens": 1})
+    options = replace(request.options, logprobs=min(width * each, runtime.defaults.vocab_size))
+    live, length = [runtime.new_sequence(request.tokens)], len(request.tokens)
     first: list[Run] = []  # the run that read the prompt
 
     def advance(beams: list[Beam]) -> list[dict[int, float]]:
-        with loop.guard.hold():
+        with runtime.guard.hold():
             if beams[0].tokens:
-                _branch(sequences, live, beams)
-            runs = [sequences.new_run(sequence, options) for sequence in live]
+                _branch(runtime, live, beams)
+            runs = [runtime.new_run(sequence, options) for sequence in live]
             for run in runs:
-                loop.start(run)
+                runtime.start(run)
         if not first:
             first.append(runs[0])
-        while any(run.finish_reason is None for run in runs):
-            with loop.guard.hold():
-                if any(run.finish_reason is None for run in runs):
-                    loop.step()
+        runtime.driver.wait(lambda: all(run.finish_reason for run in runs))
         for run in runs:
             if run.error:
                 raise run.error
         return [run.top_logprobs[0] for run in runs]
 
     try:
-        steps = min(steps, requests.plan.max_sequence_length - length)
+        steps = min(steps, runtime.plan.max_sequence_length - length)
         found = _search(advance, width=width, steps=steps, stop_ids=stop_ids, length_penalty=length_penalty)
     finally:
-        with loop.guard.hold():
+        with runtime.guard.hold():
             for sequence in live:
-                sequences.free(sequence)
+                runtime.free(sequence)
     opening = first[0]
     waited, first_token = ((at or started) - started for at in (opening.admitted_at, opening.first_token_at))
     timings = Timings(waited, first_token, time.perf_counter() - started, None)
@@ -67,7 +62,7 @@ def run_beams(requests: Requests, prompt: Any, width: int, steps: int, length_pe
         run = Run(sequence, replace(options, logprobs=0), length, len(sequence.tokens), logprobs=best.logprobs)
         run.finish_reason, run.cached_tokens = reason, opening.cached_tokens
         run.top_logprobs = [{} for _ in best.tokens]
-        reply = Reply(run, requests.tokenizer, copy.deepcopy(request.parser))
+        reply = Reply(run, runtime.tokenizer, copy.deepcopy(request.reply_parser))
         completions.append(replace(reply.completion(), timings=timings))
     return completions
 
@@ -101,17 +96,17 @@ def _search(
     return finished
 
 
-def _branch(sequences: Sequences, live: list[Sequence], beams: list[Beam]) -> None:
+def _branch(runtime: Runtime, live: list[Sequence], beams: list[Beam]) -> None:
     """Replace `live` by a sequence for each beam. A parent's first child takes it over; the others are forks."""
     parents, wanted = list(live), {each.parent for each in beams}
     for index, parent in enumerate(parents):
         if index in wanted:
-            sequences.settle(parent)
+            runtime.stop(parent)
         else:
-            sequences.free(parent)
+            runtime.free(parent)
     live.clear()
     for each in beams:
-        live.append(parents[each.parent] if each.parent in wanted else sequences.fork(parents[each.parent]))
+        live.append(parents[each.parent] if each.parent in wanted else runtime.fork(parents[each.parent]))
         wanted.discard(each.parent)
     for sequence, each in zip(live, beams, strict=True):
-        sequences.extend(sequence, each.tokens[-1:])
+        runtime.extend(sequence, each.tokens[-1:])

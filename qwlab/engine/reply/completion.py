@@ -1,7 +1,7 @@
 """A run's tokens as the user gets them: pieces of text, and a Completion."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from qwlab.engine.sequence import Run
 from qwlab.probes import Readings
@@ -40,9 +40,17 @@ class Completion:
         return self.text
 
 
+class Usage(NamedTuple):
+    """In tokens."""
+
+    prompt: int
+    cached: int
+    completion: int
+
+
 @dataclass(frozen=True)
 class Piece:
-    """What is new since the last piece. Only the last has a `finish_reason`."""
+    """What is new since the last piece. Only the last has a `finish_reason` and a `usage`."""
 
     text: str
     reasoning: str
@@ -50,10 +58,14 @@ class Piece:
     finish_reason: str | None = None
     logprobs: list[float] | None = field(default=None, repr=False)  # of `tokens`, if they were asked for
     top_logprobs: list[dict[int, float]] | None = field(default=None, repr=False)
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # each comes once, whole
+    prompt_logprobs: list[float] | None = field(default=None, repr=False)  # these two come with the first piece
+    prompt_top_logprobs: list[dict[int, float]] | None = field(default=None, repr=False)
+    usage: Usage | None = field(default=None, repr=False)
 
 
 class Reply:
-    """Turns tokens into text when asked, so that a reply nobody is reading costs the step loop nothing."""
+    """Where tokens become text. That is done in the reader's thread, when it asks, so it never holds up a step."""
 
     def __init__(self, run: Run, tokenizer: Tokenizer, parser: ReplyParser | None) -> None:
         self.run, self._parser = run, parser
@@ -61,15 +73,20 @@ class Reply:
         self._content: list[str] = []
         self._reasoning: list[str] = []
         self.tokens: list[int] = []
+        self._calls_given = 0
         self.ended = False
+
+    def has_news(self) -> bool:
+        run = self.run
+        return not self.ended and bool(run.finish_reason or len(run.sequence.tokens) > run.start + len(self.tokens))
 
     def piece(self) -> Piece:
         run = self.run
         seen, stop_ids = len(self.tokens), run.options.sampling.stop_ids
+        ending = run.finish_reason is not None and not self.ended  # asked first, as a step may be adding tokens
         tokens = run.sequence.tokens[run.start + seen : run.limit]
         self.tokens += tokens
         text = reasoning = ""
-        ending = run.finish_reason is not None and not self.ended
         if self._text:
             text = self._text.extend(tokens[:-1] if tokens and tokens[-1] in stop_ids else tokens)
             text += self._text.finish() if ending else ""
@@ -79,8 +96,18 @@ class Reply:
         self.ended |= ending
         self._content.append(text)
         self._reasoning.append(reasoning)
-        logprobs = () if run.options.logprobs is None else (run.logprobs[seen:], run.top_logprobs[seen:])
-        return Piece(text, reasoning, tokens, self._finish_reason() if ending else None, *logprobs)
+        extras: dict[str, Any] = {}
+        if run.options.logprobs is not None:
+            new = slice(seen, len(self.tokens))
+            extras |= {"logprobs": run.logprobs[new], "top_logprobs": run.top_logprobs[new]}
+        if run.options.prompt_logprobs and not seen:
+            extras |= {"prompt_logprobs": run.prompt_logprobs, "prompt_top_logprobs": run.prompt_top_logprobs}
+        if self._parser and (calls := self._parser.tool_calls[self._calls_given :]):
+            extras["tool_calls"], self._calls_given = calls, self._calls_given + len(calls)
+        if ending:
+            usage = Usage(run.start, run.cached_tokens, len(self.tokens))
+            extras |= {"finish_reason": self._finish_reason(), "usage": usage}
+        return Piece(text, reasoning, tokens, **extras)
 
     def completion(self) -> Completion:
         """The run must have finished."""
@@ -95,7 +122,7 @@ class Reply:
             finish_reason=self._finish_reason(),
             prompt_tokens=run.start,
             cached_tokens=run.cached_tokens,
-            timings=timings(run, len(self.tokens)),
+            timings=timings(run),
             logprobs=None if asked is None else run.logprobs,
             top_logprobs=None if asked is None else run.top_logprobs,
             prompt_logprobs=run.prompt_logprobs if run.options.prompt_logprobs else None,
@@ -114,8 +141,8 @@ def text_stream(run: Run, tokenizer: Tokenizer) -> TextStream:
     return TextStream(tokenizer, run.options.stop, run.sequence.tokens[max(run.start - 8, 0) : run.start])
 
 
-def timings(run: Run, tokens: int) -> Timings:
-    end, first = run.finished_at or run.queued_at, run.first_token_at
+def timings(run: Run) -> Timings:
+    end, first, tokens = run.finished_at or run.queued_at, run.first_token_at, len(run.sequence.tokens) - run.start
     return Timings(
         queued_s=(run.admitted_at or end) - run.queued_at,
         first_token_s=None if first is None else first - run.queued_at,

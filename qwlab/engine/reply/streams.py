@@ -1,12 +1,12 @@
-"""The iterators that callers pull on. Pulling on any of them steps the engine for every sequence."""
+"""The iterators that callers pull on."""
 
-import asyncio
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Generic, Self, TypeVar
 
-from qwlab.engine.loop import Loop
 from qwlab.engine.reply.completion import Completion, Piece, Reply
+from qwlab.engine.runtime import Runtime
 from qwlab.engine.sequence import Run
 from qwlab.progress import Bar
 
@@ -18,34 +18,39 @@ Item = TypeVar("Item")
 class Stream(Generic[Item]):
     """Closing one early, or dropping it, stops its run. It also works with `with` and `async for`."""
 
-    def __init__(self, loop: Loop, run: Run) -> None:
-        self._loop, self._run, self._closed = loop, run, False
+    def __init__(self, runtime: Runtime, run: Run) -> None:
+        self._runtime, self._run, self._closed = runtime, run, False
         self.on_prompt: Callable[[int, int], None] | None = None  # told (tokens read, of); replaces the progress bar
 
+    def _has_item(self) -> bool:
+        """Also true once the run has ended."""
+        raise NotImplementedError
+
     def _take(self) -> Item | None:
-        """The next item if it is ready. Called under the guard."""
+        """None at the end."""
         raise NotImplementedError
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Item:
-        if (item := self._pull()) is None:
-            raise StopIteration
-        return item
+        try:
+            self._wait()
+        except BaseException:
+            self.close()
+            raise
+        return self._next(StopIteration)
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Item:
         try:
-            item: Item | None = await asyncio.wrap_future(self._loop.pump.ask(self._poll, self._loop.step))
+            await self._runtime.driver.wait_async(self._is_ready)
         except BaseException:
             self.close()
             raise
-        if item is None:
-            raise StopAsyncIteration
-        return item
+        return self._next(StopAsyncIteration)
 
     def __enter__(self) -> Self:
         return self
@@ -55,51 +60,41 @@ class Stream(Generic[Item]):
 
     def close(self) -> None:
         if not self._closed:
-            self._closed, loop, run = True, self._loop, self._run
-            if run.finish_reason is None:
-                loop.guard.soon(lambda: loop.abort(run))
+            self._closed = True
+            self._runtime.abort(self._run)
 
     def __del__(self) -> None:
         self.close()
 
-    def _poll(self) -> tuple[bool, Item | None]:
-        """Whether the wait is over, and the item, which is None at the end. Called under the guard."""
-        if self._closed:
-            return True, None
-        if (item := self._take()) is not None:
-            return True, item
-        if self._run.finish_reason is None:
-            return False, None
-        self._closed = True
-        if self._run.error:
-            raise self._run.error
-        return True, None
+    def _is_ready(self) -> bool:
+        return self._closed or self._has_item()
 
-    def _pull(self) -> Item | None:
-        run, bar, since = self._run, None, time.perf_counter()
+    def _has_progress(self, prefilled: int) -> bool:
+        return self._is_ready() or self._run.prefilled != prefilled
+
+    def _next(self, end: type[Exception]) -> Item:
+        if self._closed:
+            raise end
+        if (item := self._take()) is not None:
+            return item
+        self.close()
+        raise self._run.error or end
+
+    def _wait(self) -> None:
+        """Wakes after each step of the prefill too, to show its progress."""
+        run, bar, shown, since = self._run, None, 0, time.perf_counter()
         try:
-            while True:
-                with self._loop.guard.hold():
-                    over, item = self._poll()
-                    if not over:
-                        self._loop.step()
-                        over, item = self._poll()
-                if over:
-                    return item
-                done = run.sequence.cache.length
-                reading = run.seat is not None and done < run.prompt_end
-                if reading and self.on_prompt:
-                    self.on_prompt(done, run.prompt_end)
-                elif reading and time.perf_counter() - since > PATIENCE_S:
+            while not self._is_ready():
+                self._runtime.driver.wait(partial(self._has_progress, shown))
+                if (shown := run.prefilled) and self.on_prompt:
+                    self.on_prompt(shown, run.prompt_end)
+                elif shown and time.perf_counter() - since > PATIENCE_S:
                     if bar is None:
-                        bar = Bar(None, "Reading the prompt", run.prompt_end, initial=done, unit="tok", leave=False)
-                    bar.update(done - bar.n)
+                        bar = Bar(None, "Reading the prompt", run.prompt_end, initial=shown, unit="tok", leave=False)
+                    bar.update(shown - bar.n)
                 elif bar is not None:
                     bar.close()
                     bar = None
-        except BaseException:
-            self.close()
-            raise
         finally:
             if bar is not None:
                 bar.close()
@@ -110,33 +105,44 @@ class TokenStream(Stream[int]):
 
     @property
     def finish_reason(self) -> str | None:
-        return self._run.finish_reason
+        return self._run.finish_reason or ("abort" if self._closed else None)
+
+    def _has_item(self) -> bool:
+        run = self._run
+        return run.finish_reason is not None or run.sequence.delivered < min(len(run.sequence.tokens), run.limit)
 
     def _take(self) -> int | None:
         sequence = self._run.sequence
-        if sequence.run is not self._run or sequence.delivered >= min(len(sequence.tokens), self._run.limit):
-            return None
-        sequence.delivered += 1
-        return sequence.tokens[sequence.delivered - 1]
+        with sequence.delivering:
+            if sequence.run is not self._run or sequence.delivered >= min(len(sequence.tokens), self._run.limit):
+                return None
+            sequence.delivered += 1
+            return sequence.tokens[sequence.delivered - 1]
 
 
 class PieceStream(Stream[Piece]):
-    """The pieces of `stream`."""
+    """The pieces of `stream`. With `whole` there is only one."""
 
-    def __init__(self, loop: Loop, reply: Reply, *, whole: bool = False) -> None:
-        super().__init__(loop, reply.run)
-        self._reply, self._whole = reply, whole
+    def __init__(self, runtime: Runtime, reply: Reply, *, whole: bool = False) -> None:
+        super().__init__(runtime, reply.run)
+        self._reply, self._whole, self._adopted = reply, whole, False
 
     @property
     def completion(self) -> Completion:
         """The whole reply so far. Asking for it before the end stops the run."""
-        with self._loop.guard.hold():
-            self._loop.abort(self._run)
-            return self._reply.completion()
+        if self._run.finish_reason is None:
+            with self._runtime.guard.hold():
+                self._runtime.loop.abort(self._run)
+        return self._reply.completion()
+
+    async def __anext__(self) -> Piece:
+        if not self._adopted:  # so that the device does not wait for the event loop between steps
+            self._adopted = True
+            self._runtime.driver.adopt(self._run)
+        return await super().__anext__()
+
+    def _has_item(self) -> bool:
+        return self._run.finish_reason is not None or (not self._whole and self._reply.has_news())
 
     def _take(self) -> Piece | None:
-        run, reply = self._run, self._reply
-        fresh = len(run.sequence.tokens) > run.start + len(reply.tokens) and not self._whole
-        if reply.ended or run.error or not (fresh or run.finish_reason):
-            return None
-        return reply.piece()
+        return None if self._reply.ended or self._run.error else self._reply.piece()

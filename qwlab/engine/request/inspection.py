@@ -3,17 +3,18 @@
 import math
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from qwlab.checks import real, whole
+from qwlab.cache.key import digest_of
+from qwlab.checks import is_list, real, whole
 from qwlab.engine.reply.recorder import shape_of
 from qwlab.errors import RequestError
 from qwlab.probes import KINDS, MaskExperts, Probe, Steer
 from qwlab.report import GIB
 from qwlab.spec import ModelSpec
-from qwlab.step import MAX_TOP_LOGPROBS, Edit, Tap, Watches
+from qwlab.step import MAX_TOP_LOGPROBS, Edit, ProbePositions, ProbeSpec
 
 MOST_BYTES = GIB  # of one request's readings
 MOST_BINS = 1024
@@ -45,29 +46,29 @@ def read_probes(given: Any, spec: ModelSpec) -> tuple[Probe, ...]:
     return tuple(probes.values())
 
 
-def place_probes(probes: tuple[Probe, ...], prompt: int, limit: int, spec: ModelSpec) -> Watches:
+def place_probes(probes: tuple[Probe, ...], prompt: int, limit: int, spec: ModelSpec) -> ProbePositions:
     """For a prompt of this length, in a sequence that may reach `limit`. A reply's last token is never run."""
-    watches, size = {}, 0
+    probed, size = {}, 0
     for probe in probes:
         assert isinstance(probe.layers, tuple)
-        tap, positions = Tap(probe.kind, probe.layers), _positions(probe, prompt, max(limit - 1, prompt))
+        what, positions = ProbeSpec(probe.kind, probe.layers), _positions(probe, prompt, max(limit - 1, prompt))
         if probe.kind == "lens":
-            tap = tap._replace(top=probe.top)
+            what = what._replace(top=probe.top)
         if probe.kind == "attention":
-            tap = tap._replace(bins=range(0, prompt, -(-prompt // probe.bins)))
+            what = what._replace(bins=range(0, prompt, -(-prompt // probe.bins)))
         if probe.kind == "state" and (count := bisect_left(positions, prompt)) > MOST_STATES:
             raise RequestError(
                 f"The state probe asks for {count:,} positions of the prompt, and the limit is {MOST_STATES:,}, since "
                 f"each takes a step. Try positions=slice(0, None, {-(-prompt // MOST_STATES)})."
             )
-        size += len(positions) * math.prod(shape_of(tap, spec)) * (8 if tap.kind in ("routing", "lens") else 4)
-        watches[tap] = positions
+        size += len(positions) * math.prod(shape_of(what, spec)) * (8 if what.kind in ("routing", "lens") else 4)
+        probed[what] = positions
     if size > MOST_BYTES:
         raise RequestError(
             f"The probes could record {size / GIB:,.2f} GiB, and the limit for a request is {MOST_BYTES / GIB:g} GiB. "
             "Ask for fewer layers or positions, or lower max_new_tokens."
         )
-    return watches
+    return probed
 
 
 def read_steer(given: Any, spec: ModelSpec) -> Edit | None:
@@ -97,10 +98,19 @@ def read_steer(given: Any, spec: ModelSpec) -> Edit | None:
     return Edit({layer: array("f", vector) for layer, vector in vectors.items()}, masks)
 
 
+def changes_of(edit: Edit | None) -> tuple[tuple[int, bytes], ...]:
+    """For the cache's key."""
+    if edit is None:
+        return ()
+    masks = {layer: sorted(experts) for layer, experts in edit.masks.items()}
+    content = repr((list(edit.vectors), masks)).encode() + b"".join(map(bytes, edit.vectors.values()))
+    return ((0, digest_of(content)),)
+
+
 def _items(given: Any) -> list[Any]:
     """One thing or several, which may be in an array or a tensor."""
     given = given.tolist() if hasattr(given, "tolist") else given
-    several = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping)
+    several = is_list(given)
     if several and iter(given) is given:
         raise RequestError("Give a list rather than an iterator, which the first request would use up.")
     if isinstance(given, range) and given[2**22 :]:

@@ -2,15 +2,15 @@
 
 import math
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from qwlab.checks import flag, real, suggest, whole
+from qwlab.checks import flag, is_list, real, suggest, whole
 from qwlab.engine.request.guide import Rules
 from qwlab.errors import RequestError
 from qwlab.probes import Probe
-from qwlab.step import MAX_STOP_IDS, MAX_TOP_LOGPROBS, Edit, SamplingParams, Watches
+from qwlab.step import MAX_STOP_IDS, MAX_TOP_LOGPROBS, Edit, ProbePositions, SamplingParams
 from qwlab.text.grammar import read_schema
 
 DEFAULT_NEW_TOKENS = 4096
@@ -52,8 +52,9 @@ class Options:
     rules: Rules | None = None  # those two and the choice of tools, compiled for a prompt
     adapter: str | None = None
     probes: tuple[Probe, ...] = ()
-    watches: Watches | None = None  # those, placed on a prompt
+    probed: ProbePositions | None = None  # those, placed on a prompt
     edit: Edit | None = None  # from `steer`
+    changes: tuple[tuple[int, bytes], ...] = ()  # that, for the cache's key
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ class Defaults:
             **reals,
         )
         logprobs = values.get("logprobs")
-        if isinstance(logprobs, bool):
+        if type(logprobs).__name__.startswith("bool"):  # Python's or numpy's
             logprobs = 0 if logprobs else None
         return Options(
             sampling,
@@ -107,7 +108,7 @@ class Defaults:
 
     def token_ids(self, ids: Any, name: str) -> list[int]:
         """A list of our own, from any flat run of whole numbers: a list, an array or a tensor."""
-        if isinstance(ids, str | bytes | Mapping) or not isinstance(ids, Iterable):
+        if not is_list(ids):
             hint = " Use engine.tokenizer.encode(text)." if isinstance(ids, str) else ""
             raise RequestError(f"{name} must be a list of token ids, not {type(ids).__name__}.{hint}")
         try:

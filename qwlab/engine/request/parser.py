@@ -1,19 +1,18 @@
-"""From a caller's prompt and options to a checked Request."""
+"""Where a request is parsed: from a caller's prompt and options to a checked `Request`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
-from qwlab.cache.manager import CacheManager
 from qwlab.engine.adapters import Adapters
-from qwlab.engine.lifecycle import Request, Sequences
-from qwlab.engine.loop import Loop
 from qwlab.engine.request.guide import ANSWERING, OPENING, THINKING, Grammar, Rules
-from qwlab.engine.request.inspection import place_probes, read_probes, read_steer
+from qwlab.engine.request.inspection import changes_of, place_probes, read_probes, read_steer
 from qwlab.engine.request.options import Defaults, Options
 from qwlab.engine.sequence import new_seed
 from qwlab.errors import BudgetError, RequestError
+from qwlab.memory import MemoryPlan
+from qwlab.spec import ModelSpec
 from qwlab.text.chat import render_chat
 from qwlab.text.grammar import choose_tools, reply_grammar
 from qwlab.text.masks import Vocabulary
@@ -23,38 +22,39 @@ from qwlab.text.tokenizer import Tokenizer
 CHAT_OPTIONS = ("tools", "tool_choice", "thinking", "session_id", "template_options")
 
 
+class Request(NamedTuple):
+    """Checked, and not yet queued."""
+
+    tokens: list[int]
+    options: Options
+    marks: tuple[int, ...] = ()  # lengths at which a later prompt is likely to part from this one
+    reply_parser: ReplyParser | None = None
+    session_id: Hashable | None = None
+    remote: bool = False  # from a client of the server, so it must not pass through the notebook's hooks
+
+
 def is_chat(prompt: object) -> bool:
     return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
-class Requests:
-    """The parts of a loaded engine. Its own methods change no shared state, so they need not hold up a step."""
+def listed(prompt: Any) -> Any:
+    """An iterator can be read only once."""
+    return list(prompt) if isinstance(prompt, Iterator) else prompt
 
-    def __init__(self, loop: Loop, tokenizer: Tokenizer, defaults: Defaults, ids: Iterator[int]) -> None:
-        self.loop, self.tokenizer, self.defaults = loop, tokenizer, defaults
-        self.plan, self._spec = loop.worker.plan, loop.worker.model.spec
-        self.adapters = Adapters(loop)
-        self.sequences = Sequences(loop, tokenizer, self.adapters, ids)
 
-    @property
-    def parser(self) -> "Requests":
-        return self
+class RequestParser:
+    """It changes no shared state, so it needs no guard and never holds up a step."""
 
-    @property
-    def worker(self) -> Any:
-        return self.loop.worker
-
-    @property
-    def drafting(self) -> str:
-        return self.loop.scheduler.drafting
-
-    @drafting.setter
-    def drafting(self, mode: str) -> None:
-        self.loop.scheduler.drafting = mode
-
-    @property
-    def cache(self) -> CacheManager:
-        return self.loop.scheduler.cache
+    def __init__(
+        self, tokenizer: Tokenizer, defaults: Defaults, spec: ModelSpec, plan: MemoryPlan, adapters: Adapters
+    ) -> None:
+        self.tokenizer, self.defaults, self._spec, self._plan, self._adapters = (
+            tokenizer,
+            defaults,
+            spec,
+            plan,
+            adapters,
+        )
 
     def prompt_ids(self, prompt: Any, *, reply: int = 1) -> list[int]:
         """Refuses a prompt that leaves no room for `reply` tokens."""
@@ -69,7 +69,7 @@ class Requests:
         return tokens
 
     def check_length(self, length: int, reply: int) -> None:
-        plan = self.plan
+        plan = self._plan
         if length + reply <= plan.max_sequence_length:
             return
         if length + reply > self._spec.max_positions:
@@ -82,14 +82,16 @@ class Requests:
                 "whichever limits it, and MAX_SEQUENCE_LENGTH if it is set"
             )
         raise BudgetError(
-            f"{length:,} tokens{' and a reply' * reply} do not fit in the longest sequence, which is "
+            f"{length:,} tokens{' and a reply' if reply else ''} do not fit in the longest sequence, which is "
             f"{plan.max_sequence_length:,}. {advice}."
         )
 
-    def read(self, prompt: Any, given: Mapping[str, Any], *, chat: bool) -> Request:
+    def read(self, prompt: Any, given: Mapping[str, Any], *, chat: bool | None = None) -> Request:
+        """Without `chat`, the prompt's form says whether it is one."""
+        prompt, given = listed(prompt), {**given, "tools": listed(given.get("tools"))}
         options = self.options({name: value for name, value in given.items() if name not in CHAT_OPTIONS}, new_seed())
         extras = {name: given[name] for name in CHAT_OPTIONS if given.get(name) is not None}
-        if chat:
+        if chat or (chat is None and is_chat(prompt)):
             return self._read_chat(prompt, options, extras)
         if extras:
             raise RequestError(f"{next(iter(extras))} needs a list of messages rather than a plain prompt.")
@@ -109,14 +111,14 @@ class Requests:
         tokens = self.prompt_ids(rendered.tokens, reply=min(options.max_new_tokens, 1))
         grammar = reply_grammar(options.json_schema, functions, mode, rendered.call_format)
         options = self._compile(options, grammar, rendered.thinking_open, rendered.may_think)
-        session_id = None if options.edit else session_id  # an edited turn neither reads nor replaces its cache
+        session_id = None if options.edit else session_id  # an edited turn leaves its session's cache as it is
         return Request(tokens, self._watch(options, len(tokens)), rendered.marks, parser, session_id)
 
     def _watch(self, options: Options, prompt: int) -> Options:
         if not options.probes:
             return options
-        limit = min(prompt + options.max_new_tokens, self.plan.max_sequence_length)
-        return replace(options, watches=place_probes(options.probes, prompt, limit, self._spec))
+        limit = min(prompt + options.max_new_tokens, self._plan.max_sequence_length)
+        return replace(options, probed=place_probes(options.probes, prompt, limit, self._spec))
 
     def with_rules(self, options: Options, prompt: list[int]) -> Options:
         """For a plain prompt, whose reply is all text: it thinks before its JSON only if the prompt opened <think>."""
@@ -145,10 +147,10 @@ class Requests:
 
     def options(self, given: Mapping[str, Any], seed: int) -> Options:
         options = self.defaults.options(given, seed)
-        self.adapters.find(options.adapter)
+        self._adapters.find(options.adapter)
         if "probes" in given or "steer" in given:
             probes, edit = read_probes(given.get("probes"), self._spec), read_steer(given.get("steer"), self._spec)
-            options = replace(options, probes=probes, edit=edit)
+            options = replace(options, probes=probes, edit=edit, changes=changes_of(edit))
         if options.stop and not self.tokenizer.available:
             raise RequestError("Stop strings need a tokenizer, and this model has none. Use stop_token_ids.")
         if (options.json_schema, options.thinking_budget) != (None, None) and not self.tokenizer.available:

@@ -21,19 +21,20 @@ from qwlab.step import Row
 from qwlab.worker.inputs import flatten
 from qwlab.worker.ranks.comm import capture
 from qwlab.worker.seats import upload
-from qwlab.worker.worker import Worker
+from qwlab.worker.worker import DeviceWorker
 
 
 def require_graphs(engine: InferenceEngine) -> None:
     if len(engine.memory().devices) > 1:
         raise ConfigError("The profile times each op in this process, so it needs TENSOR_PARALLEL_SIZE=1.")
-    if engine.runtime.worker.graphs is None:
+    if not engine.status().graphs:
         raise ConfigError("The profile needs the Triton kernels on a GPU.")
 
 
 def profile_cases(engine: InferenceEngine, cases: list[tuple[int, int]]) -> dict[str, Table]:
     """For each (sequences, prompt tokens): a decode step and, for one sequence, its last prefill step."""
     worker, limits = engine.runtime.worker, Limits.of(engine)
+    assert isinstance(worker, DeviceWorker)
     steps = {f"{rows} decoding at {length:,} tokens": (rows, length, 1) for rows, length in cases}
     for length in (length for rows, length in cases if rows == 1):
         n = min(length, worker.plan.step_tokens)
@@ -42,12 +43,13 @@ def profile_cases(engine: InferenceEngine, cases: list[tuple[int, int]]) -> dict
         return {name: _profile(worker, stage_step(worker, *step), limits) for name, step in steps.items()}
 
 
-def stage_step(worker: Worker, rows: int, position: int, n: int) -> Callable[..., Tensor]:
+def stage_step(worker: DeviceWorker, rows: int, position: int, n: int) -> Callable[..., Tensor]:
     """A function of the ops that runs n random tokens for each row, on random keys in scattered pages."""
     seats, each = worker.tables.seats, -(-(position + n) // worker.plan.page_size)
-    worker.pools.pages[:, :, : rows * each].normal_()
-    worker.pools.states[:, :rows].zero_()
-    worker.pools.rings[:, :rows].zero_()
+    for pages in worker.pools.pages:
+        pages[:, : rows * each].normal_()
+    worker.pools.slots.states[:, :rows].zero_()
+    worker.pools.slots.rings[:, :rows].zero_()
     seats.pages[:rows, :each] = torch.randperm(rows * each).view(rows, each)
     seats.table.zero_()[:rows, Field.SLOT] = torch.arange(rows)
     tokens = torch.randint(worker.model.spec.vocab_size, (rows, n), generator=torch.Generator().manual_seed(0))
@@ -64,7 +66,7 @@ def milliseconds(graph: torch.cuda.CUDAGraph, budget_ms: float = 40) -> float:
     return mean_of(max(int(budget_ms / mean_of(1)), 1))
 
 
-def _profile(worker: Worker, step: Callable[..., Tensor], limits: Limits) -> Table:
+def _profile(worker: DeviceWorker, step: Callable[..., Tensor], limits: Limits) -> Table:
     calls: dict[str, list[Callable[[], object]]] = defaultdict(list)
     moved: Counter[str] = Counter()
     operations: Counter[str] = Counter()

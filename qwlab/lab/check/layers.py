@@ -103,7 +103,7 @@ class PlainPath:
             added = expected if args[1] is None else expected - h
             scale = added.norm(dim=1) + STREAM_SHARE * expected.norm(dim=1)
             error = ((output - expected).norm(dim=1) / scale.clamp(min=1e-30)).nan_to_num(1e30, 1e30).cpu()
-            live, single = batch.positions.cpu() >= 0, torch.arange(len(error)) < batch.singles
+            live, single = batch.positions.cpu() >= 0, torch.arange(len(error)) < batch.decodes
             errors[name, decoding].append(error[live & single])
             if decoding == "decode":
                 errors[name, "prefill"].append(error[live & ~single])

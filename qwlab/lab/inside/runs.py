@@ -12,7 +12,8 @@ from qwlab.probes import Reading
 
 
 def run_all(engine: InferenceEngine, items: Iterable[Any], **options: Any) -> list[Completion]:
-    replies = engine.batch(list(items), progress=False, **{"max_new_tokens": 0} | options)
+    options.setdefault("max_new_tokens", 0)
+    replies = engine.batch(list(items), progress=False, **options)
     if error := next((reply.error for reply in replies if reply.error), None):
         raise RequestError(error)
     return replies

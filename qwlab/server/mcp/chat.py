@@ -3,17 +3,23 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from qwlab.engine.reply.completion import Piece, Usage
+from qwlab.server.choices import Pieces
 from qwlab.server.errors import ApiError
 from qwlab.server.mcp.rounds import Rounds
 from qwlab.server.mcp.tools import McpTools
 from qwlab.server.protocol import Query
-from qwlab.server.updates import Update, Updates, Usage
 from qwlab.text.messages import plain_tools
 
-Ask = Callable[[list[Any], dict[str, Any]], Awaitable[Updates]]
+Ask = Callable[[list[Any], dict[str, Any]], Awaitable[Pieces]]
+
+
+@dataclass(frozen=True)
+class McpPiece(Piece):
+    mcp_calls: list[dict[str, Any]] = field(default_factory=list)  # that the server ran, with their results
 
 
 def offer_tools(query: Query, mcp: McpTools) -> tuple[Query, set[str]]:
@@ -29,22 +35,19 @@ def offer_tools(query: Query, mcp: McpTools) -> tuple[Query, set[str]]:
     return query, {tool["function"]["name"] for tool in ours}
 
 
-async def run_rounds(query: Query, updates: Updates, ask: Ask, mcp: McpTools, ours: set[str]) -> Updates:
+async def run_rounds(query: Query, pieces: Pieces, ask: Ask, mcp: McpTools, ours: set[str]) -> Pieces:
     """Text passes through. A turn that calls only our tools is answered here; one that calls the client's ends it."""
     rounds, options, used = Rounds(), dict(query.options), Usage(0, 0, 0)
     text, reasoning = _Turns(), _Turns()
     while True:
         calls: list[dict[str, Any]] = []
-        async with aclosing(updates):
-            async for batch in updates:
-                for update in batch:
-                    update.text, update.reasoning = text.add(update.text), reasoning.add(update.reasoning)
-                    calls += update.tool_calls
-                    update.tool_calls = [call for call in update.tool_calls if call["function"]["name"] not in ours]
-                last = batch[-1]
-                reason, usage = last.finish_reason, last.usage
-                last.finish_reason = last.usage = None  # the client is told once, after the last round
-                yield batch
+        async with aclosing(pieces):
+            async for [(_, piece)] in pieces:
+                calls += piece.tool_calls
+                theirs = [call for call in piece.tool_calls if call["function"]["name"] not in ours]
+                reason, usage = piece.finish_reason, piece.usage  # the client is told once, after the last round
+                shown = replace(piece, text=text.add(piece.text), reasoning=reasoning.add(piece.reasoning))
+                yield [(0, replace(shown, tool_calls=theirs, finish_reason=None, usage=None))]
         assert usage
         used = Usage(*(before + now for before, now in zip(used, usage, strict=True)))
         if "max_new_tokens" in options:
@@ -60,9 +63,9 @@ async def run_rounds(query: Query, updates: Updates, ask: Ask, mcp: McpTools, ou
         for call in calls:  # one after another, since a later call may count on an earlier one's effect
             result = await asyncio.wrap_future(mcp.submit(**call["function"]))
             rounds.add_result(call, result)
-            yield [Update(0, mcp_calls=[{"id": call["id"], **call["function"], "result": result}])]
-        updates = await ask([*query.prompts[0], *rounds.messages], rounds.options(options))
-    yield [Update(0, finish_reason=reason, usage=used)]
+            yield [(0, McpPiece("", "", [], mcp_calls=[{"id": call["id"], **call["function"], "result": result}]))]
+        pieces = await ask([*query.prompts[0], *rounds.messages], rounds.options(options))
+    yield [(0, Piece("", "", [], reason, usage=used))]
 
 
 class _Turns:

@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qwlab.memory import SCORE_SLICE
 from qwlab.model.decoder import Decoder
 from qwlab.ops import Ops
+from qwlab.ops.weights import DeltaWeights
+from qwlab.step import SCORE_SLICE
 
 QUERIES_AT_ONCE, KEYS_AT_ONCE = 32, 8192  # with 16 heads, 16 MiB of scores
 
@@ -36,9 +37,9 @@ def attention_mass(q: Tensor, positions: Tensor, length: int, keys: Tensor, page
     return (mass / mass.sum(-1, keepdim=True)).view(q.shape[1], len(q), -1).transpose(0, 1)
 
 
-def decays(a: Tensor, gates: Tensor) -> Tensor:
-    """The share of its state that each head keeps, from a [tokens, layers, heads] and gates [2, layers, heads]."""
-    rate, bias = gates
+def decays(a: Tensor, weights: list[DeltaWeights]) -> Tensor:
+    """The share of its state that each head keeps, from a [tokens, layers, heads] and those layers' weights."""
+    rate, bias = torch.stack([each.decay_rate for each in weights]), torch.stack([each.dt_bias for each in weights])
     return (rate * F.softplus(a.float() + bias)).exp()
 
 

@@ -1,29 +1,29 @@
-"""RankGroup: Worker's interface over one process for each rank. Every rank gets every call."""
+"""RankGroup: the `Worker` protocol over one process for each rank. Every rank gets every call."""
 
 import itertools
 import logging
 import os
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Hashable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from qwlab.config import Config
 from qwlab.errors import EngineError
+from qwlab.loader.lora import Pairs
 from qwlab.loader.metadata import Metadata
 from qwlab.memory import MemoryPlan
 from qwlab.ops import Ops
 from qwlab.spec import ModelSpec
-from qwlab.step import Result, Step
+from qwlab.step import Problem, Result, Step
 from qwlab.worker.device import smi_name, uuid_of
 from qwlab.worker.load import load_worker
 from qwlab.worker.ranks.comm import LOOPBACK_ONLY, STEP_TIMEOUT, Gloo, Nccl
 from qwlab.worker.ranks.processes import Processes, RankFailure
 from qwlab.worker.ranks.rank import Rank
-from qwlab.worker.worker import Worker
+from qwlab.worker.worker import DeviceWorker
 
 log = logging.getLogger("qwlab")
 
@@ -51,9 +51,18 @@ class RemoteModel:
         raise OutOfReach(f"model.{name}")
 
 
+class Loaded(NamedTuple):
+    """What a rank reports once it is ready."""
+
+    ops: Ops
+    plan: MemoryPlan
+    graph_count: int
+    parts: dict[str, int]  # its own; the plan has those of the largest rank
+
+
 class RankGroup:
     def __init__(self, config: Config, folder: Path, metadata: Metadata, devices: list[torch.device]) -> None:
-        self.on_gpu, self.model = devices[0].type == "cuda", RemoteModel(metadata.spec)
+        self.spec, self.model, self.on_gpu = metadata.spec, RemoteModel(metadata.spec), devices[0].type == "cuda"
         self._tickets = itertools.count()
         backend = "nccl" if self.on_gpu and config.collectives != "gloo" else "gloo"
         self.processes, graphs = connect(devices, backend)
@@ -61,30 +70,21 @@ class RankGroup:
             if self.on_gpu and backend == "gloo":
                 log.warning("COLLECTIVES=gloo runs without CUDA graphs, which is many times slower.")
             sharing = max(map(devices.count, devices))
-            facts = self.processes.call(_load, config, folder, metadata, graphs, sharing)
+            loaded = self.processes.call(_load, config, folder, metadata, graphs, sharing)
         except BaseException:
             self.close()
             raise
-        self.ops, self.dtype, self.graphs, self.plan, _ = facts[0]
+        self.ops, self.plan, self.graph_count = loaded[0].ops, loaded[0].plan, loaded[0].graph_count
         names = [smi_name(device) for device in devices]
         self.description = f"{', '.join(dict.fromkeys(names))}: {len(devices)} ranks over {backend}"
-        self.plans: dict[str, MemoryPlan] = {
-            f"rank {rank}, {name}": replace(plan, parts=plan.parts | own)
-            for rank, (name, (*_, plan, own)) in enumerate(zip(names, facts, strict=True))
-        }
-
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        """Any other method of Worker runs on every rank, and gives rank 0's result."""
-        if name.startswith("_") or not callable(method := getattr(Worker, name, None)):
-            raise OutOfReach(f"worker.{name}")
-        return lambda *args, **options: self.each(method, *args, **options)[0]
+        self.device_parts = {f"rank {rank}, {name}": loaded[rank].parts for rank, name in enumerate(names)}
 
     def each(self, function: Callable[..., Any], /, *args: Any, **options: Any) -> list[Any]:
         """`function(worker, ...)` on every rank. It must be importable; arguments and results are pickled."""
         return self.processes.call(_apply, partial(function, **options), *args)
 
     def submit(self, step: Step, eager: Ops | None = None) -> int:
-        self.processes.post(ticket := next(self._tickets), _apply, Worker.submit, step, eager)
+        self.processes.post(ticket := next(self._tickets), _apply, DeviceWorker.submit, step, eager)
         return ticket
 
     def collect(self, ticket: int) -> Result:
@@ -94,6 +94,21 @@ class RankGroup:
         if any([row.tokens for row in other.rows] != [row.tokens for row in first.rows] for other in others):
             raise EngineError("The ranks chose different tokens. Check that their GPUs are of one kind and healthy.")
         return first
+
+    def set_adapters(self, adapters: dict[int, Pairs]) -> int:
+        return max(self.each(DeviceWorker.set_adapters, adapters))
+
+    def hooks(self) -> tuple[Hashable, ...]:
+        return ()  # the model is out of a user's reach
+
+    def weight_edits(self) -> int:
+        return 0
+
+    def problem(self) -> Problem | None:
+        return self.processes.problem()
+
+    def abandon(self) -> None:
+        self.processes.abandon()
 
     def close(self) -> None:
         self.processes.stop()
@@ -138,11 +153,11 @@ def _test_capture(rank: Rank) -> None:
     rank.comm.test(captured=True)
 
 
-def _load(rank: Rank, config: Config, folder: Path, metadata: Metadata, graphs: bool, sharing: int) -> tuple[Any, ...]:
+def _load(rank: Rank, config: Config, folder: Path, metadata: Metadata, graphs: bool, sharing: int) -> Loaded:
     rank.comm.capturable = graphs
     worker = rank.worker = load_worker(config, folder, metadata, rank.comm.device, rank.comm, sharing)
-    own = {"weights": worker.model.nbytes, "pages": worker.pools.pages.nbytes}  # the plan has the largest rank's
-    return worker.ops, worker.dtype, range(len(worker.graphs or ())), worker.plan, own
+    own = {"weights": worker.model.nbytes, "pages": sum(tensor.nbytes for tensor in worker.pools.pages)}
+    return Loaded(worker.ops, worker.plan, worker.graph_count, worker.plan.parts | own)
 
 
 def _apply(rank: Rank, function: Callable[..., Any], *args: Any) -> Any:

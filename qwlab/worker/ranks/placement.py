@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from qwlab.cache.layout import ITEMSIZE
 from qwlab.config import Config
 from qwlab.errors import ConfigError
 from qwlab.loader.metadata import Metadata
@@ -44,11 +45,12 @@ def settled_ranks(config: Config, metadata: Metadata) -> int | None:
 
 def plan_ahead(config: Config, metadata: Metadata, ranks: int, free: int | None = None) -> MemoryPlan:
     """One rank's plan, from the model's config alone."""
-    itemsize = 4 if choose_dtype(config, metadata.weight_bytes(4), config.device != "cpu") == "float32" else 2
+    dtype = choose_dtype(config, metadata.weight_bytes(4), config.device != "cpu")
+    itemsize = ITEMSIZE[dtype]
     weights = share_of_weights(metadata.spec, metadata.weight_bytes(itemsize), itemsize, ranks)
     gaps = 0 if config.device == "cpu" else weights // 160  # CUDA's allocator leaves 0.5% among the 35B model's
     return plan_memory(
-        metadata.spec, config, weight_bytes=weights, itemsize=itemsize, on_gpu=config.device in ("auto", "cuda"),
+        metadata.spec, config, weight_bytes=weights, dtype=dtype, on_gpu=config.device in ("auto", "cuda"),
         free_bytes=free, unforeseen_bytes=gaps, ranks=ranks,
     )  # fmt: skip
 

@@ -1,6 +1,7 @@
 """The parent's side of the rank processes. Whatever goes wrong with one of them stops them all."""
 
 import logging
+import math
 import os
 import pickle
 import shutil
@@ -16,10 +17,18 @@ from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from qwlab.errors import EngineError, QwlabError
+from qwlab.step import Problem
 
 AFTER_ANSWER_S = 300.0  # how long the others may take once one rank has answered
 AFTER_REFUSAL_S = 5.0  # or has refused, in which case they may be waiting for it in a collective
+ABANDON_S = 2.0  # how long a call may take after `abandon`
+POLL_S = 0.1
+PIPE_BYTES = 2**15  # a longer message may not fit the pipe, and then waits for its reader
+ENDED = "The ranks have stopped. Call close() and initialize() to start again."
+SUSPENDED = "is suspended, as by SIGSTOP or a debugger."
 
 
 class RankFailure(EngineError):
@@ -27,13 +36,13 @@ class RankFailure(EngineError):
 
 
 class Processes:
-    """One caller at a time."""
+    """One caller at a time, except for `problem` and `abandon`."""
 
     def __init__(self, count: int, environment: Mapping[str, str]) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="qwlab-ranks-"))
         self.children: list[subprocess.Popen[bytes]] = []
         self._pipes: list[Connection] = []
-        self._failure = ""
+        self._failure, self._abandoned_at = "", -math.inf
         self.stop = weakref.finalize(self, _stop, os.getpid(), self.children, self._pipes, self.folder)
         # A notebook may have found the package through sys.path.
         paths = os.pathsep.join(os.path.abspath(path) for path in sys.path if isinstance(path, str))
@@ -65,15 +74,36 @@ class Processes:
     def post(self, keep_as: int | None, function: Callable[..., Any], *args: Any) -> None:
         """Start a call. Its result stays in `rank.kept`, and a failure shows at the next `call`."""
         if not self.stop.alive:
-            raise RankFailure(f"The ranks have stopped. Call close() and initialize() to start again. {self._failure}")
-        message = pickle.dumps((keep_as, function, args))
+            raise RankFailure(f"{ENDED} {self._failure}")
+        message, started = pickle.dumps((keep_as, function, args)), time.monotonic()
         try:
+            while len(message) > PIPE_BYTES and (suspended := self._suspended()) is not None:
+                if self._is_abandoned(started):
+                    raise self._silence([suspended], started)
+                time.sleep(POLL_S)
             for pipe in self._pipes:
                 with suppress(OSError):  # a rank has died, and reading its pipe will say how
                     pipe.send_bytes(message)
         except BaseException as error:
             self._give_up(error)
             raise
+
+    def problem(self) -> Problem | None:
+        if not self.stop.alive:
+            return Problem("failed", f"{ENDED} {self._failure}")
+        if death := self._death():
+            return Problem("failed", str(death))
+        rank = self._suspended()
+        return None if rank is None else Problem("stalled", f"Rank {rank} {SUSPENDED}")
+
+    def abandon(self) -> None:
+        """Give up the call in progress, or one that is about to start, unless it ends soon."""
+        self._abandoned_at = time.monotonic()
+
+    def _is_abandoned(self, started: float) -> bool:
+        return (
+            started < self._abandoned_at + ABANDON_S and time.monotonic() > max(started, self._abandoned_at) + ABANDON_S
+        )
 
     def _give_up(self, error: BaseException) -> None:
         self._failure = f"The cause was {type(error).__name__}: {error}"
@@ -84,10 +114,9 @@ class Processes:
         started, refusal = time.monotonic(), None
         deadline = started + (timeout_s or 1e6)
         while waiting := {pipe: rank for rank, pipe in enumerate(self._pipes) if rank not in answers}:
-            ready = wait(list(waiting), max(deadline - time.monotonic(), 0))
-            if not ready:
-                rank, seconds = min(waiting.values()), time.monotonic() - started
-                raise refusal or self._blame(rank, f"did not answer within {seconds:.0f} s.")
+            ready = wait(list(waiting), POLL_S)
+            if not ready and (time.monotonic() > deadline or self._is_abandoned(started)):
+                raise refusal or self._silence(list(waiting.values()), started)
             for rank in (rank for pipe, rank in waiting.items() if pipe in ready):
                 kind, value = self._receive(rank)
                 if kind == "log":
@@ -109,12 +138,29 @@ class Processes:
         if kind != "failed":
             return kind, value
         time.sleep(0.2)  # a death makes the others' collectives raise, and is the better explanation
-        for dead, child in enumerate(self.children):
+        raise self._death() or self._blame(rank, f"failed:\n{value}")
+
+    def _death(self) -> RankFailure | None:
+        for rank, child in enumerate(self.children):
             if (code := child.poll()) is not None:
                 hint = " The system may have run out of memory." if code == -signal.SIGKILL else ""
                 how = f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with {code}"
-                raise self._blame(dead, f"{how}.{hint}")
-        raise self._blame(rank, f"failed:\n{value}")
+                return self._blame(rank, f"{how}.{hint}")
+        return None
+
+    def _suspended(self) -> int | None:
+        for rank, child in enumerate(self.children):
+            with suppress(psutil.NoSuchProcess):
+                if psutil.Process(child.pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+                    return rank
+        return None
+
+    def _silence(self, ranks: list[int], started: float) -> RankFailure:
+        """All ranks wait in a collective for one that is stuck, so silence alone does not say which that is."""
+        if (rank := self._suspended()) is not None:
+            return self._blame(rank, SUSPENDED)
+        others = "".join(f" Nor did rank {other}." for other in ranks[1:])
+        return self._blame(ranks[0], f"did not answer within {time.monotonic() - started:.0f} s.{others}")
 
     def _blame(self, rank: int, what: str) -> RankFailure:
         output = ""

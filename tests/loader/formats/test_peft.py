@@ -36,7 +36,7 @@ def folder(saved, tmp_path):
 
 @pytest.fixture
 def read(base):
-    return lambda path, dtype=torch.float32: read_adapter(path, read_metadata(base).spec, dtype)
+    return lambda path, dtype="float32": read_adapter(path, read_metadata(base).spec, dtype)
 
 
 def configure(folder, **settings):
@@ -107,7 +107,7 @@ def test_tensors_that_cannot_be_honoured(folder, read, key, value, message):
     tensors = load_file(folder / WEIGHTS) | {key: value}
     save_file({key: tensor.clone() for key, tensor in tensors.items() if tensor is not None}, folder / WEIGHTS)
     with pytest.raises(CheckpointError, match=message):
-        read(folder, torch.float16)
+        read(folder, "float16")
 
 
 @pytest.mark.parametrize("other", [{"hidden_size": 64}, {"num_hidden_layers": 3}, {"num_hidden_layers": 5}])
@@ -146,7 +146,7 @@ def test_damaged_foreign_and_missing_files(folder, read, base):
 def test_the_identity_follows_what_is_computed(folder, saved, read):
     configure(folder, lora_dropout=0.5, not_invented_yet=False)
     (folder / CONFIG).write_text((folder / CONFIG).read_text(), encoding="utf-16")
-    assert identity(read(folder, torch.bfloat16)) == identity(read(saved, torch.bfloat16))
+    assert identity(read(folder, "bfloat16")) == identity(read(saved, "bfloat16"))
     configure(folder, lora_alpha=9)
     assert identity(read(folder)) != identity(read(saved))
 

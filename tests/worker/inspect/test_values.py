@@ -65,7 +65,7 @@ def test_decoding_is_graphed_and_only_steps_that_need_a_variant_take_one(start, 
     assert [(s.probed, s.steered, s.masked) for s in replayed] == [(False, False, False)] * 4
     replayed.clear()
     run_all(engine, [(ids(11, 6), {"steer": EDITS})])
-    assert replayed[0].spans == 1 and len(replayed) == 5
+    assert replayed[0].prefills == 1 and len(replayed) == 5
 
 
 def test_a_probed_batch_too_large_for_the_buffers_runs_eagerly(start):
@@ -102,15 +102,16 @@ def test_a_probe_takes_the_hits_that_end_before_its_first_position(start, family
 
 
 @pytest.mark.parametrize("family", [MOE, PLAIN])
-def test_edited_runs_neither_read_nor_feed_the_prefix_cache(start, overlap, family):
+def test_an_edited_run_shares_its_cache_only_with_the_same_edits(start, overlap, family):
     engine, prompt = start(family), ids(300)
-    for steer, hit in ((EDITS[:2], 0), (None, 0), (EDITS[:2], 0), (None, 288)):
+    for steer, hit in ((EDITS[:2], 0), (None, 0), (EDITS[:2], 288), (None, 288)):
         reply = engine.complete(prompt, max_new_tokens=2, steer=steer, probes=Probe("hidden", 3, -1), **GREEDY)
         assert reply.cached_tokens == hit
         assert_true(engine, prompt, reply, vectors=steer and EDITED["vectors"])
+    assert engine.complete(prompt, max_new_tokens=1, steer=EDITS[:1]).cached_tokens == 0
 
 
-def test_an_edited_turn_leaves_its_session_alone_and_a_probed_one_rereads_it(start):
+def test_an_edited_turn_does_not_use_its_sessions_cache_and_a_probed_one_rereads_it(start):
     engine, options = start(MOE), {"session_id": "a", "max_new_tokens": 1, **GREEDY}
     turns = [user("one"), {"role": "assistant", "content": "two"}, user("three")]
     first = engine.chat(turns[:1], **options)

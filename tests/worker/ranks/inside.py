@@ -20,8 +20,8 @@ def cursors(worker):
 def bytes_held(worker):
     return {
         "weights": worker.model.nbytes,
-        "pages": worker.pools.pages.nbytes,
-        "state": worker.pools.states.nbytes + worker.pools.rings.nbytes,
+        "pages": sum(tensor.nbytes for tensor in worker.pools.paged.values()),
+        "state": sum(tensor.nbytes for tensor in worker.pools.slotted.values()),
     }
 
 
@@ -31,7 +31,7 @@ def reserved_bytes(worker):
 
 def plan_with(worker, config, free):
     group = worker.model.comm
-    return agree_on_plan(group, worker.model.spec, config, 4, free[group.rank], 0)
+    return agree_on_plan(group, worker.model.spec, config, "float32", free[group.rank], 0)
 
 
 def terms(rank, size):

@@ -1,8 +1,13 @@
 """Ranks that fail, hang or are orphaned."""
 
 import os
+import re
 import signal
+import subprocess
+import sys
+import threading
 import time
+from contextlib import closing, suppress
 
 import psutil
 import pytest
@@ -10,8 +15,11 @@ import torch
 
 from qwlab import EngineError
 from qwlab.worker.ranks import group as ranks
+from qwlab.worker.ranks import processes as rank_processes
 from qwlab.worker.ranks.processes import Processes
+from tests.server.helpers import TEXT, ask, send, until
 from tests.support.engines import GREEDY, ids, loop_of, open_engine, run_exact
+from tests.support.paths import ROOT
 from tests.worker.ranks import inside
 
 CPUS = [torch.device("cpu")] * 2
@@ -120,3 +128,43 @@ def test_a_notebook_loads_is_interrupted_goes_on_and_is_killed(hybrid, tmp_path,
     finally:
         client.stop_channels()
         kernel.shutdown_kernel(now=True)
+
+
+def test_a_second_ctrl_c_ends_the_wait_for_a_suspended_rank_and_names_it(hybrid, monkeypatch):
+    monkeypatch.setattr(rank_processes, "ABANDON_S", 0.2)
+    with open_engine(hybrid, tensor_parallel_size=2) as engine:
+        children = [psutil.Process(child.pid) for child in loop_of(engine).worker.processes.children]
+        children[1].suspend()
+        until(lambda: engine.status().state == "stalled")
+        for delay in (0.5, 1.0):
+            threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt):
+            engine.complete(ids(9), max_new_tokens=5)
+        assert gone(children, 10) and engine.status().state == "failed"
+        assert "Rank 1 is suspended" in engine.status().problem
+
+
+@pytest.mark.parametrize("fate", [signal.SIGSTOP, signal.SIGKILL])
+def test_a_server_tells_of_a_lost_rank_and_exits_with_an_error(hybrid, tmp_path, fate):
+    (tmp_path / ".env").write_text(f"MODEL_PATH={hybrid}\nDEVICE=cpu\nTENSOR_PARALLEL_SIZE=2\n")
+    command = [sys.executable, "-m", "qwlab", "serve", "--port", "0"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    with psutil.Popen(command, cwd=tmp_path, env=environment, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            port = next(int(found[1]) for line in server.stderr if (found := re.search(r":(\d+)/v1", line)))
+            children = server.children()
+            rank = next(child for child in children if child.cmdline()[-4] == "1")
+            rank.send_signal(fate)
+            if fate == signal.SIGSTOP:
+                with closing(send(port, TEXT, {"prompt": "a", "max_tokens": 5})):
+                    until(lambda: ask(port, "/health").status == 503)
+                    assert "Rank 1 is suspended" in ask(port, "/health").text
+                    server.terminate()
+                    assert any("Signal again" in line for line in server.stderr)
+                    server.terminate()
+                    server.wait(60)
+            assert server.wait(60) == 1 and "Rank 1" in server.stderr.read()
+            assert gone(children, 10)
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                server.kill()

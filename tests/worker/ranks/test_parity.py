@@ -10,6 +10,7 @@ import qwlab
 from qwlab import EngineError, RequestError
 from qwlab.lab.tiny import FAMILIES, Gptq, make_tiny
 from qwlab.memory import plan_memory
+from qwlab.worker.worker import DeviceWorker
 from tests.support.engines import (
     EXACT,
     GREEDY,
@@ -117,7 +118,9 @@ def test_unequal_cards_share_the_plan_of_the_tighter(start, hybrid):
     config = engine.config.replace(max_gpu_memory_gb=48, max_num_seqs=4, max_num_batched_tokens=64, prefix_cache=False)
 
     def alone(free):
-        return plan_memory(engine.model.spec, config, weight_bytes=0, itemsize=4, on_gpu=True, free_bytes=free, ranks=2)
+        return plan_memory(
+            engine.model.spec, config, weight_bytes=0, dtype="float32", on_gpu=True, free_bytes=free, ranks=2
+        )
 
     def room_for(pages):
         low, high = 0, 2**33
@@ -150,7 +153,7 @@ def test_any_call_reaches_the_ranks_and_a_refusal_by_all_does_no_harm(start, hyb
         loop_of(engine).worker.each(inside.refuse)
     with pytest.raises(EngineError, match="TENSOR_PARALLEL_SIZE=1"):
         engine.model.blocks[0]
-    assert loop_of(engine).worker.warm_up() is None
+    assert loop_of(engine).worker.each(DeviceWorker.warm_up) == [None, None]
     with engine.eager(kernels=False):
         run_exact(engine, ids(5))
 

@@ -1,0 +1,101 @@
+"""Who runs the steps: the main thread for itself, and one background thread for everybody else."""
+
+import asyncio
+import gc
+import os
+import signal
+import threading
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from qwlab import EngineError
+from qwlab.engine import trace
+from tests.support.engines import GREEDY, MINIATURE, assert_idle, ids, loop_of, open_engine
+from tests.support.fake import IdleWorker
+
+CALLERS = 6
+
+
+def watch_submits(engine, watcher):
+    worker = loop_of(engine).worker
+    submit = worker.submit
+    worker.submit = lambda *arguments: watcher() or submit(*arguments)
+
+
+def test_threads_and_event_loops_share_one_driver_which_ends_with_the_engine():
+    before, launchers = set(threading.enumerate()), set()
+
+    def reply(seed):
+        return engine.complete(ids(20, seed), max_new_tokens=4, **GREEDY).tokens
+
+    async def streamed(seed):
+        return [t async for piece in engine.stream(ids(20, seed), max_new_tokens=4, **GREEDY) for t in piece.tokens]
+
+    with open_engine(MINIATURE, overlap=True) as engine:
+        watch_submits(engine, lambda: launchers.add(threading.current_thread().name))
+        expected = list(map(reply, range(CALLERS)))
+        assert launchers == {"MainThread"} and set(threading.enumerate()) <= before
+        launchers.clear()
+        with ThreadPoolExecutor(CALLERS) as pool:
+            assert list(pool.map(reply, range(CALLERS))) == expected
+            assert list(pool.map(lambda seed: asyncio.run(streamed(seed)), range(CALLERS))) == expected
+        assert launchers == {"qwlab-driver"}
+        assert_idle(engine)
+    assert set(threading.enumerate()) <= before
+
+
+def test_a_step_that_raises_in_the_background_fails_its_caller_and_nobody_after(start):
+    engine, errors = start(), [RuntimeError("out of memory")]
+
+    def fail_once():
+        if errors:
+            raise errors.pop()
+
+    watch_submits(engine, fail_once)
+    with ThreadPoolExecutor(1) as pool:
+        with pytest.raises(RuntimeError, match="out of memory"):
+            pool.submit(engine.complete, ids(9), max_new_tokens=2).result()
+        assert len(pool.submit(engine.complete, ids(9), max_new_tokens=2, **GREEDY).result().tokens) == 2
+
+
+def test_overlapping_async_loops_hold_no_memory_for_pieces_that_are_gone(start, monkeypatch):
+    monkeypatch.setattr(trace, "KEPT", 10)
+    engine, pieces, held = start(worker=IdleWorker, max_num_seqs=32), 0, []
+
+    async def client(rounds, length):
+        nonlocal pieces
+        for _ in range(rounds):
+            async for _ in engine.stream([1], max_new_tokens=length, **GREEDY):
+                pieces += 1
+
+    async def main():
+        endless = asyncio.ensure_future(client(10**6, 50))  # so that the driver is never idle
+        for _ in range(3):
+            await asyncio.gather(*(client(8, 20 + index) for index in range(31)))
+            gc.collect()
+            held.append((pieces, tracemalloc.get_traced_memory()[0]))
+        endless.cancel()
+
+    tracemalloc.start()
+    try:
+        asyncio.run(main())
+    finally:
+        tracemalloc.stop()
+    (first, before), (last, after) = held[0], held[-1]
+    assert last - first >= 496 and after - before < 100_000
+    engine.close()
+
+
+def test_a_signal_handler_may_close_the_engine_in_the_middle_of_a_step(start):
+    engine = start()
+    watch_submits(engine, lambda: os.kill(os.getpid(), signal.SIGUSR1))
+    before = signal.signal(signal.SIGUSR1, lambda *_: engine.close())
+    try:
+        with pytest.raises(EngineError, match="closed during this request"):
+            engine.complete(ids(9), max_new_tokens=50, **GREEDY)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert engine.status().state == "closed"
+    assert len(engine.initialize().complete(ids(9), max_new_tokens=2, **GREEDY).tokens) == 2
