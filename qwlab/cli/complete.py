@@ -13,7 +13,7 @@ from qwlab.cli.terminal import note, say, write
 from qwlab.config import Config
 from qwlab.engine.engine import InferenceEngine
 from qwlab.engine.reply.completion import Completion
-from qwlab.errors import RequestError
+from qwlab.errors import EngineError, RequestError
 from qwlab.lab.describe import count, describe_engine, describe_reply
 
 JSON_VERSION = 1
@@ -47,11 +47,26 @@ def run(config: Config, args: Namespace) -> int:
                 say("")
                 note(describe_reply(stream.completion), dim=True)
             return 0
-        started = time.perf_counter()
-        replies = engine.batch(items, progress=sys.stderr.isatty(), **options)
+        started, waiting = time.perf_counter(), {}
+        printed = 0
+
+        def finished(index: int, reply: Completion) -> None:
+            nonlocal printed
+            waiting[index] = reply
+            while printed in waiting:
+                printed += 1
+                _print(printed, given[printed - 1], waiting.pop(printed - 1), args.json)
+
+        try:
+            replies = engine.batch(items, progress=sys.stderr.isatty(), on_completion=finished, **options)
+        except (KeyboardInterrupt, EngineError):
+            # These ended before an earlier prompt did. Only JSON says which prompt a reply is for.
+            kept = sorted(waiting) if args.json else []
+            for index in kept:
+                _print(index + 1, given[index], waiting[index], as_json=True)
+            note(f"\nStopped with {printed + len(kept):,} of {count(len(items), 'prompt')} answered.")
+            raise
         seconds = time.perf_counter() - started
-    for number, (item, reply) in enumerate(zip(given, replies, strict=True), 1):
-        _print(number, item, reply, args.json)
     tokens, cut = sum(len(reply.tokens) for reply in replies), sum(r.finish_reason == "length" for r in replies)
     summary = f"{count(tokens, 'token')} for {count(len(replies), 'prompt')} at {tokens / seconds:,.1f} tokens/s."
     note(f"{summary} {cut:,} cut off by the length limit." if cut else summary, dim=True)

@@ -144,6 +144,18 @@ def test_another_engines_flag_gets_ours_named(theirs, ours, capsys):
     assert f"Did you mean {ours}?" in capsys.readouterr().err
 
 
+def test_replies_are_written_as_they_end_and_ctrl_c_keeps_them(tiny, tmp_path):
+    lengths = [2, 30000, 1]
+    (tmp_path / "in").write_text("\n".join(json.dumps({"prompt": "a", "max_new_tokens": n}) for n in lengths))
+    command = [*QWLAB, "complete", "--jsonl", "in", "--json", "--ignore-eos", "--model", tiny]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, preexec_fn=hear_interrupts) as process:
+        first = process.stdout.readline()
+        process.send_signal(signal.SIGINT)
+        replies = records(first + process.stdout.read())
+        assert process.wait(60) == 130
+    assert [(reply["index"], len(reply["tokens"])) for reply in replies] == [(0, 2), (2, 1)]
+
+
 def test_only_replies_go_to_standard_output(qwlab):
     first, second = (harmless(reply["text"]) for reply in records(qwlab("complete", "a", "b", "--json", *GREEDY)[1]))
     assert qwlab("complete", "a", "b", *GREEDY)[:2] == (0, f"{first}\n{second}\n")
