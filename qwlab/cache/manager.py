@@ -4,7 +4,7 @@ Tokens are the truth, and anything here that no running sequence uses may be evi
 step in flight still writes to it, because the device runs steps, and the copies before them, in order.
 """
 
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
@@ -205,19 +205,6 @@ class CacheManager:
         if slot is not None and child.slot is not None:
             self.slot_copies.append((slot, child.slot))
         self._set_aside(child)
-
-    def check(self, running: list[CacheEntry]) -> None:
-        """Assert that every page and slot is accounted for exactly once."""
-        pool, entries = self.pool, [*running, *self.parked]
-        held = Counter(page for entry in entries for page in entry.pages)
-        assert held == {page: n for page, n in enumerate(pool.references) if n}
-        assert sorted([*held, *pool.idle, *pool.free]) == list(range(pool.size))
-        assert pool.pinned == len({page for entry in running for page in entry.pages})
-        slots = [entry.slot for entry in entries if entry.slot is not None]
-        assert sorted([*slots, *self.snapshots.values(), *self.free_slots]) == list(range(self.slot_count))
-        assert len(self._shallow) + len(self._deep) == len(self.snapshots) + (
-            len(self.parked) if self.slot_count else 0
-        )
 
     def _pages_for(self, length: int) -> int:
         return -(-length // self.page_size)

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from qwlab.cli.terminal import say
 from qwlab.config import Config
-from qwlab.errors import RequestError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -25,9 +24,6 @@ def positive(text: str) -> int:
 
 
 def run(config: Config, args: Namespace) -> int:
-    if args.output and args.output.is_dir():
-        raise RequestError(f"--output {args.output} is a folder. Name a file.")
-
     from qwlab.lab.bench import run_bench
     from qwlab.lab.stored import SaveError
 

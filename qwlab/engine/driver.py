@@ -31,10 +31,15 @@ class Waiter(NamedTuple):
     future: "Future[None] | asyncio.Future[None]"
 
 
+class Call(NamedTuple):
+    work: Callable[[], Any]
+    future: "Future[None]"
+
+
 class Driver:
     def __init__(self, loop: Loop, guard: Guard) -> None:
         self._loop, self._guard = loop, guard
-        self._inbox: SimpleQueue[Waiter | Run | Callable[[], None]] = SimpleQueue()
+        self._inbox: SimpleQueue[Waiter | Run | Call | None] = SimpleQueue()
         self._thread: threading.Thread | None = None
         self._starting, self._closing = threading.RLock(), False
         # The thread's own:
@@ -53,7 +58,7 @@ class Driver:
             future.result()
 
     async def wait_async(self, ready: Ready) -> None:
-        """The event loop never waits for the guard, so no step can stall it."""
+        """The event loop does not wait for the guard."""
         if not ready():
             self._post(Waiter(ready, future := asyncio.get_running_loop().create_future()))
             await future
@@ -67,27 +72,19 @@ class Driver:
         if threading.current_thread() is threading.main_thread():
             with self._guard.hold():
                 work()
-            return
-        self._guard.refuse_reentry()
-        future = Future[None]()
-
-        def task() -> None:
-            try:
-                future.set_result(work())
-            except BaseException as error:
-                future.set_exception(error)
-
-        self._post(task)
-        future.result()
+        else:
+            self._guard.refuse_reentry()
+            self._post(call := Call(work, Future()))
+            call.future.result()
 
     def close(self) -> None:
         """Wait for the thread. Call it without the guard, once every run has ended."""
         self._closing = True
         if (thread := self._thread) and thread is not threading.current_thread():
-            self._inbox.put(lambda: None)
+            self._inbox.put(None)
             thread.join()
 
-    def _post(self, item: Waiter | Run | Callable[[], None]) -> None:
+    def _post(self, item: Waiter | Run | Call) -> None:
         self._inbox.put(item)
         with self._starting:
             if self._thread is None:
@@ -123,14 +120,17 @@ class Driver:
             self._adopted.popleft()
         return bool(self._waiters or self._adopted)
 
-    def _take(self, item: Waiter | Run | Callable[[], None]) -> None:
+    def _take(self, item: Waiter | Run | Call | None) -> None:
         if isinstance(item, Waiter):
             self._waiters.append(item)
         elif isinstance(item, Run):
             self._adopted.append(item)
-        else:
-            with self._guard.hold():
-                item()
+        elif item:
+            try:
+                with self._guard.hold():
+                    item.future.set_result(item.work())
+            except BaseException as error:
+                item.future.set_exception(error)
 
     def _step(self) -> None:
         try:

@@ -62,18 +62,16 @@ class InferenceEngine:
         From a hook or a signal handler that interrupts a step, it takes effect when the step has ended.
         """
         runtime, self._runtime, self._closed = self._runtime, None, True
+        if runtime is None:
+            return
 
         def close_all() -> None:
             while self._servers:
                 self._servers.pop().close(0)
-            if runtime:
-                runtime.close()
+            runtime.close()
 
-        if runtime:
-            runtime.worker.abandon()  # this thread may be inside a step that is stuck
-            runtime.guard.outside(close_all)
-        else:
-            close_all()
+        runtime.worker.abandon()  # this thread may be inside a step that is stuck
+        runtime.guard.outside(close_all)
 
     def __enter__(self) -> Self:
         return self.initialize()
@@ -266,5 +264,5 @@ class InferenceEngine:
 
     def _whole(self, prompt: Any, options: Mapping[str, Any], *, chat: bool) -> Completion:
         with self._stream(prompt, options, chat=chat, whole=True) as stream:
-            next(stream)
+            next(stream)  # the only piece, which comes at the end
             return stream.completion

@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from qwlab.config import Config
@@ -10,7 +11,7 @@ from qwlab.engine.scheduler import Scheduler
 from qwlab.engine.sequence import Run
 from qwlab.engine.trace import StepRecord, Trace
 from qwlab.errors import EngineError, RequestError
-from qwlab.step import Row, RowResult, Step
+from qwlab.step import Result, Row, RowResult, Step
 
 if TYPE_CHECKING:
     from qwlab.worker.protocol import Worker
@@ -24,7 +25,7 @@ class Flight(NamedTuple):
 
     pending: Any
     rows: list[Row]
-    runs: list[tuple[Run, int]]  # each with its `departures` at the time
+    runs: dict[Run, int]  # each with its `epoch` at the time
 
 
 class Loop:
@@ -79,14 +80,10 @@ class Loop:
         step, runs, eager = self._schedule()
         previous, self._flight = self._flight, None
         assert step.rows or previous, "nothing can run, yet somebody is waiting"
-        try:
-            if step.rows:
-                self._flight = Flight(self.worker.submit(step, eager), step.rows, [(r, r.departures) for r in runs])
-        except BaseException as error:
-            self._start_over(error, runs)
-            raise
-        if previous:
-            self._collect(previous)
+        if step.rows:
+            with self._recovering(runs):
+                self._flight = Flight(self.worker.submit(step, eager), step.rows, {run: run.epoch for run in runs})
+        self._collect(previous)
         # Running ahead would show hooks a step of padding after each stop id.
         ahead = self.overlap and eager is None and self.scheduler.step_size <= OVERLAP_TOKENS
         if not ahead or any(guide.watching for guide in self.scheduler.guides):
@@ -94,13 +91,15 @@ class Loop:
 
     def drain(self) -> None:
         flight, self._flight = self._flight, None
-        if flight:
-            self._collect(flight)
+        self._collect(flight)
 
     def abort(self, run: Run) -> None:
         """The step in flight is let finish, since a recurrent state cannot be taken back."""
         if run.finish_reason is None and run.seat is not None:
-            self.drain()
+            try:
+                self.drain()
+            except Exception as error:  # whoever aborts may be the garbage collector, or another request's thread
+                self.blame(error)
         if run.finish_reason is None:
             self.finish(run, "abort")
 
@@ -144,7 +143,8 @@ class Loop:
             step, runs = scheduler.schedule(() if remote else hooks, remote)
             if runs:
                 break
-        return step, runs, None if remote else self.eager[-1] if self.eager else self.worker.ops
+        ops = self.eager[-1] if self.eager else self.worker.ops
+        return step, runs, None if remote else ops
 
     def _hooks_changed(self, hooks: Hashable) -> None:
         """What the former hooks may have touched is computed again. Their steps are never left in flight."""
@@ -165,25 +165,30 @@ class Loop:
                 self.scheduler.waiting[follower] = None
         run.followers = []
 
-    def _start_over(self, error: BaseException, runs: list[Run]) -> None:
+    @contextmanager
+    def _recovering(self, runs: list[Run]) -> Iterator[None]:
         """A step that raised may have written anything, so forget the cache. The tokens are enough to go on from."""
-        self.trace.note("error", f"{type(error).__name__}: {error}")
-        self._flight, self._suspects = None, runs
-        for run in reversed(list(self.scheduler.running)):
-            self.scheduler.requeue(run)
-        self.clear_cache()
-
-    def _collect(self, flight: Flight) -> None:
         try:
-            result = self.worker.collect(flight.pending)
+            yield
         except BaseException as error:
-            self._start_over(error, [run for run, _ in flight.runs])
+            self.trace.note("error", f"{type(error).__name__}: {error}")
+            self._flight, self._suspects = None, runs
+            for run in reversed(list(self.scheduler.running)):
+                self.scheduler.requeue(run)
+            self.clear_cache()
             raise
+
+    def _collect(self, flight: Flight | None) -> None:
+        if flight:
+            with self._recovering(list(flight.runs)):
+                self._record(flight, self.worker.collect(flight.pending))
+
+    def _record(self, flight: Flight, result: Result) -> None:
         scheduler, now = self.scheduler, time.perf_counter()
         cache, running, waiting = scheduler.cache, len(scheduler.running), len(scheduler.waiting)
         occupancy, read, generated, context, drafted = cache.occupancy, 0, 0, 0, 0
-        for (run, departures), row, outcome in zip(flight.runs, flight.rows, result.rows, strict=True):
-            if run.departures == departures:
+        for (run, epoch), row, outcome in zip(flight.runs.items(), flight.rows, result.rows, strict=True):
+            if run.epoch == epoch:
                 if row.tokens:
                     read += len(row.tokens)
                 generated += len(outcome.tokens)

@@ -47,7 +47,6 @@ class Runtime:
         self.parser = RequestParser(self.tokenizer, self.defaults, self.spec, self.plan, self.adapters)
 
     def close(self) -> None:
-        self.worker.abandon()
         with self.guard.hold():
             self.loop.close()
         self.driver.close()

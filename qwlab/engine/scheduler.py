@@ -42,11 +42,12 @@ class Scheduler:
         """
         rows: dict[Run, Row] = {}
         page_size, self.guides, self._hooks = self.cache.page_size, [], hooks
-        for run in self.running:  # preemption only shortens the part not yet visited
-            if run.prompt_end <= run.scheduled <= run.limit - 2 and remote in (None, run.remote):
+        for run in self.running:  # Preemption only shortens the part not yet visited. A last token is never run.
+            if run.prompt_end <= run.scheduled < run.limit - 1 and remote in (None, run.remote):
                 if run.scheduled < run.pages_sent * page_size or self._has_page(run):
                     rows[run] = self._row(run, None)
-        room, short_chunks = self._step_tokens - len(rows), MAX_PROMPT_ROWS * (1 + MAX_ROW_SNAPSHOTS)
+        room = self._step_tokens - len(rows)
+        short_chunks = MAX_PROMPT_ROWS * (1 + MAX_ROW_SNAPSHOTS)  # that the workspace has room for
         begun = (run for run in list(self.running) if run.scheduled < run.prompt_end and remote in (None, run.remote))
         while room > 0 and short_chunks > MAX_ROW_SNAPSHOTS and (prefill := next(begun, None) or self._admit(remote)):
             end = self._prefill_end(prefill, room)
@@ -74,7 +75,7 @@ class Scheduler:
         if run.seat is not None:
             self.running.remove(run)
             self._seats.append(run.seat)
-            run.seat, run.departures, self._refused = None, run.departures + 1, None
+            run.seat, run.epoch, self._refused = None, run.epoch + 1, None
             self.cache.park(run.sequence.cache)
         if not keep:
             self.cache.drop(run.sequence.cache)
@@ -122,7 +123,7 @@ class Scheduler:
             return None
         del self.waiting[run]
         self.running.append(run)
-        run.seat, run.seated, run.pages_sent, run.mask_sent = self._seats.pop(), False, 0, None
+        run.seat, run.seating_sent, run.pages_sent, run.mask_sent = self._seats.pop(), False, 0, None
         run.prompt_end, run.scheduled, run.snapshot_lengths = length, entry.length, []
         if self.cache.reuse and self.cache.slot_count:
             lengths = snapshot_lengths(length, (*run.marks, matched), self.cache.page_size)
@@ -155,8 +156,8 @@ class Scheduler:
         row.sample = run.scheduled == run.prompt_end < run.limit
         if run.scoring:
             row.targets = sequence.tokens[row.start + 1 : min(run.scheduled + 1, run.start)]
-        if not run.seated:
-            sampling, cut, run.seated = run.options.sampling, sequence.prompt_length, True
+        if not run.seating_sent:
+            sampling, cut, run.seating_sent = run.options.sampling, sequence.prompt_length, True
             history = sequence.tokens if sampling.adjusts_logits else []
             slot, masked = sequence.cache.slot or 0, run.guide is not None
             row.seating = Seating(sampling, run.limit, slot, history[:cut], history[cut:], masked, run.adapter.slot)

@@ -63,10 +63,10 @@ class Run:
     followers: list["Run"] = field(default_factory=list)  # they join the queue when its prefill is done
     hooked: bool = False  # some step of it passed through hooks
 
-    # While it has a seat. A step's row counts only if `departures` has not changed since it was scheduled.
+    # While it has a seat. A step's row counts only if `epoch` has not changed since it was scheduled.
     seat: int | None = None
-    departures: int = 0  # from a seat
-    seated: bool = False  # the worker has been told
+    epoch: int = 0  # rises whenever it leaves a seat
+    seating_sent: bool = False
     prompt_end: int = 0  # tokens that the host had at admission, and so sends
     scheduled: int = 0  # tokens run or in flight, as if every draft in flight were accepted
     pages_sent: int = 0

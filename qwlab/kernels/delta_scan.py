@@ -157,7 +157,7 @@ def delta_scan(x: Tensor, weights: DeltaWeights, spec: DeltaSpec, slots: Slots, 
     solved, scores = x.new_empty(2, chunks, heads, CHUNK, CHUNK, dtype=fine)
     totals = x.new_empty(chunks, heads, CHUNK, dtype=torch.float32)
     grid = ceil_div(spec.channels, spec.key_dim), chunks
-    launch(_convolve, grid, x, weights.conv, slots.rings, mixed, batch.chunks, *where, **shape, **tiles.convolve())
+    launch(_convolve, grid, x, weights.conv, slots.rings, mixed, batch.chunks, *where, **shape, BLOCK=16)
     grid = ceil_div(spec.channels, 256), rows
     launch(
         _keep_rings, grid, x, slots.rings, batch.prefills, *where, STRIDE=x.stride(0), CHANNELS=spec.channels, BLOCK=256

@@ -113,9 +113,5 @@ def delta_ahead(width: int, programs: int, n: int, k: int) -> tuple[int, int, in
     return (n, k, rows, min(k, 2**22 // n) // 64 * 64) if width > 1 and rows <= 256 and k % 8 == 0 else None
 
 
-def convolve() -> Tile:
-    return {"BLOCK": 16, "num_warps": 4}
-
-
 def delta_walk(card: Card, value_dim: int) -> Tile:
     return {"BLOCK_V": min(value_dim, 32), "num_warps": 4, "num_stages": 3 if card.shared_bytes > ROOMY else 1}

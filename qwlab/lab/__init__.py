@@ -1,6 +1,6 @@
 """Tools around the engine, which imports none of them.
 
 Checkpoints to try it on: `tiny`, `synthetic` and `random_adapter`. Whether it is right: `check` and `twins`. How fast
-it is: `bench`, `context` and `profile`. The notebooks' experiments: `studies`, `inside`, `thinking`, `drafting`,
+it is: `bench`, `context` and `bench.profile`. The notebooks' experiments: `studies`, `inside`, `thinking`, `drafting`,
 `ranks` and `watermarks`. Their results are drawn by `plots` and `widgets`.
 """

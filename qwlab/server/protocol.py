@@ -1,13 +1,12 @@
 """A request's JSON, checked and turned into the engine's options. The engine checks those that it knows by name."""
 
-import difflib
 import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from qwlab.checks import whole
+from qwlab.checks import nearest, whole
 from qwlab.server.errors import ApiError
 
 MAX_BODY_BYTES = 16 * 2**20  # 250,000 tokens take under 2 MiB as ids, and about 5 MiB as escaped Chinese
@@ -125,10 +124,10 @@ def _check_names(body: Mapping[str, Any], known: tuple[str, ...]) -> None:
         if name in _ONLY and value != _ONLY[name]:
             raise ApiError(f"{name} is supported only as {json.dumps(_ONLY[name])}.", param=name)
         if name not in known:
-            close = difflib.get_close_matches(name[:100], known, 1, 0.75)
-            advice = f" Did you mean {close[0]}?" if close else ""
+            close = nearest(name[:100], known, 0.75)
+            advice = f" Did you mean {close}?" if close else ""
             if name in _CHAT or name in _TEXT:
-                advice = f" It belongs to /v1/{'chat/' * (name in _CHAT)}completions."
+                advice = " It belongs to /v1/chat/completions." if name in _CHAT else " It belongs to /v1/completions."
             raise ApiError(f"{name!r:.100} is not supported here.{advice}", param=name, code="unknown_parameter")
 
 

@@ -166,9 +166,7 @@ def _url(address: ipaddress.IPv4Address | ipaddress.IPv6Address, port: int) -> s
 
 
 def _warm_up(runtime: Runtime, mcp: McpTools | None) -> None:
-    """The tokenizer and the template take seconds to load, which the first request should not have to wait for."""
-    if runtime.tokenizer.available:
-        runtime.tokenizer.encode("Hi")
+    """The template takes a moment to compile, which the first request should not have to wait for."""
     tools = mcp.tools if mcp else None
     try:
         runtime.parser.read([{"role": "user", "content": "Hi"}], {"tools": tools}, chat=True)

@@ -102,10 +102,6 @@ class Tokenizer:
         """The tokenizer's own end-of-sequence id, if it names one."""
         if not self.available or not (eos := self.special_tokens.get("eos_token")):
             return ()
-        # The config usually lists the id, which spares loading the vocabulary.
-        listed = tuple(token for token, entry in self._added_tokens.items() if entry["content"] == eos)
-        if listed:
-            return listed
         token = self._backend.token_to_id(eos)
         return () if token is None else (token,)
 

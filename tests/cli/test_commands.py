@@ -223,7 +223,7 @@ def test_check_exits_with_its_verdict(qwlab):
         (["chat", " "], "message is empty"),
         (["check", "--tokens", "3"], "16 or more"),
         (["check", "--tensor-parallel-size", "2"], "one device"),
-        (["bench", "--output", "."], "is a folder"),
+        (["bench", "--output", "."], "name a file"),
         (["plan", "--env-file", "absent"], "absent"),
     ],
 )

@@ -12,7 +12,7 @@ import pytest
 
 from qwlab import EngineError
 from qwlab.engine import trace
-from tests.support.engines import GREEDY, MINIATURE, assert_idle, ids, loop_of, open_engine
+from tests.support.engines import GREEDY, MINIATURE, assert_greedy, assert_idle, ids, loop_of, open_engine
 from tests.support.fake import IdleWorker
 
 CALLERS = 6
@@ -99,3 +99,15 @@ def test_a_signal_handler_may_close_the_engine_in_the_middle_of_a_step(start):
         signal.signal(signal.SIGUSR1, before)
     assert engine.status().state == "closed"
     assert len(engine.initialize().complete(ids(9), max_new_tokens=2, **GREEDY).tokens) == 2
+
+
+def test_a_stream_whose_last_step_fails_as_it_is_closed_still_ends(start, monkeypatch):
+    engine = start()
+    loop_of(engine).overlap = True
+    kept, closed = (engine.stream(ids(9, seed), max_new_tokens=6, **GREEDY) for seed in range(2))
+    next(closed)
+    with monkeypatch.context() as patch:
+        patch.setattr(loop_of(engine).worker, "collect", lambda _: 1 / 0)
+        closed.close()
+    assert (engine.status().running, engine.status().waiting) == (0, 1)
+    assert_greedy(engine, ids(9), [token for piece in kept for token in piece.tokens])

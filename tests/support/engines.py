@@ -1,4 +1,5 @@
 import random
+from collections import Counter
 from functools import cache, partial
 from types import SimpleNamespace
 
@@ -70,8 +71,17 @@ def pretend_graphs(engine):
 
 
 def check_books(engine):
+    """Every page, slot and seat is accounted for exactly once."""
     scheduler = loop_of(engine).scheduler
-    scheduler.cache.check([run.sequence.cache for run in scheduler.running])
+    cache, pool, running = scheduler.cache, scheduler.cache.pool, [run.sequence.cache for run in scheduler.running]
+    held = Counter(page for entry in (*running, *cache.parked) for page in entry.pages)
+    assert held == {page: n for page, n in enumerate(pool.references) if n}
+    assert sorted([*held, *pool.idle, *pool.free]) == list(range(pool.size))
+    assert pool.pinned == len({page for entry in running for page in entry.pages})
+    slots = [entry.slot for entry in (*running, *cache.parked) if entry.slot is not None]
+    assert sorted([*slots, *cache.snapshots.values(), *cache.free_slots]) == list(range(cache.slot_count))
+    evictable = len(cache.snapshots) + (len(cache.parked) if cache.slot_count else 0)
+    assert len(cache._shallow) + len(cache._deep) == evictable
     assert sorted(scheduler._seats + [run.seat for run in scheduler.running]) == list(
         range(engine.status().max_num_seqs)
     )

@@ -48,13 +48,8 @@ class RequestParser:
     def __init__(
         self, tokenizer: Tokenizer, defaults: Defaults, spec: ModelSpec, plan: MemoryPlan, adapters: Adapters
     ) -> None:
-        self.tokenizer, self.defaults, self._spec, self._plan, self._adapters = (
-            tokenizer,
-            defaults,
-            spec,
-            plan,
-            adapters,
-        )
+        self.tokenizer, self.defaults = tokenizer, defaults
+        self._spec, self._plan, self._adapters = spec, plan, adapters
 
     def prompt_ids(self, prompt: Any, *, reply: int = 1) -> list[int]:
         """Refuses a prompt that leaves no room for `reply` tokens."""
@@ -96,7 +91,7 @@ class RequestParser:
         if extras:
             raise RequestError(f"{next(iter(extras))} needs a list of messages rather than a plain prompt.")
         tokens = self.prompt_ids(prompt, reply=min(options.max_new_tokens, 1))
-        return Request(tokens, self.with_rules(self._watch(options, len(tokens)), tokens))
+        return Request(tokens, self.with_rules(self._place_probes(options, len(tokens)), tokens))
 
     def _read_chat(self, messages: Any, options: Options, extras: Mapping[str, Any]) -> Request:
         tools, tool_choice, thinking, session_id, template_options = map(extras.get, CHAT_OPTIONS)
@@ -112,9 +107,9 @@ class RequestParser:
         grammar = reply_grammar(options.json_schema, functions, mode, rendered.call_format)
         options = self._compile(options, grammar, rendered.thinking_open, rendered.may_think)
         session_id = None if options.edit else session_id  # an edited turn leaves its session's cache as it is
-        return Request(tokens, self._watch(options, len(tokens)), rendered.marks, parser, session_id)
+        return Request(tokens, self._place_probes(options, len(tokens)), rendered.marks, parser, session_id)
 
-    def _watch(self, options: Options, prompt: int) -> Options:
+    def _place_probes(self, options: Options, prompt: int) -> Options:
         if not options.probes:
             return options
         limit = min(prompt + options.max_new_tokens, self._plan.max_sequence_length)

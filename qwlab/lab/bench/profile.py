@@ -88,10 +88,8 @@ def _profile(worker: DeviceWorker, step: Callable[..., Tensor], limits: Limits) 
     for label, group in calls.items():
         graph = capture(partial(_run_all, group))
         rows.append(_row(label, len(group), milliseconds(graph), moved[label], operations[label], limits))
-        rows[-1]["kernels_us"] = _kernel_times(graph, len(group))
     rows.sort(key=lambda row: -row["ms"])
-    total = _row("whole step", 1, whole, moved.total(), operations.total(), limits)
-    return [*rows, total | {"kernels_us": ""}]
+    return [*rows, _row("whole step", 1, whole, moved.total(), operations.total(), limits)]
 
 
 def _run_all(calls: list[Callable[[], object]]) -> None:
@@ -103,18 +101,3 @@ def _row(op: str, calls: int, ms: float, size: int, work: int, limits: Limits) -
     rates = {"TB/s": round(size / ms / 1e9, 2), "TFLOP/s": round(work / ms / 1e9)}
     share = round(100 * limits.ms(size, work) / ms)
     return {"op": op, "calls": calls, "ms": round(ms, 3), **rates, "% of limit": share}
-
-
-def _kernel_times(graph: torch.cuda.CUDAGraph, calls: int) -> str:
-    """Microseconds a call. Kernels overlap, so each is charged from the end of the one before it to its own end."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
-        graph.replay()
-        torch.cuda.synchronize()
-    kernels = [event for event in profiler.events() or () if event.device_type == torch.autograd.DeviceType.CUDA]
-    times: dict[tuple[int, str], float] = defaultdict(float)  # by a kernel's place in its call, and its name
-    clock = min((event.time_range.start for event in kernels), default=0.0)
-    each = max(len(kernels) // calls, 1)
-    for index, event in enumerate(sorted(kernels, key=lambda event: event.time_range.end)):
-        times[index % each, event.name.removeprefix("void ").strip("_")[:16]] += event.time_range.end - clock
-        clock = event.time_range.end
-    return ", ".join(f"{name} {us / calls:.1f}" for (_, name), us in times.items())

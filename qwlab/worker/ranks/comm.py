@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable
 from datetime import timedelta
-from functools import reduce
 from pathlib import Path
 
 import torch
@@ -12,8 +11,6 @@ from torch import Tensor
 
 from qwlab.model.comm import Comm
 
-BOARD_BYTES = 2**25
-SMALL_BYTES = 2**16
 STEP_TIMEOUT = timedelta(minutes=5)
 LOAD_TIMEOUT = timedelta(hours=2)  # one rank may read its weights far more slowly than another
 
@@ -78,28 +75,13 @@ class Nccl(Distributed):
 
 
 class Gloo(Distributed):
-    """Goes through host memory. Large sums are posted on a board that all ranks map, since sockets are slower."""
+    """Goes through host memory."""
 
     backend, capturable = "gloo", False
 
-    def __init__(self, folder: Path, rank: int, ranks: int, device: torch.device) -> None:
-        super().__init__(folder, rank, ranks, device)
-        shared = torch.from_file(str(folder / "boards"), shared=True, size=2 * ranks * BOARD_BYTES, dtype=torch.uint8)
-        # Two take turns, so a rank may post again while another still reads.
-        self._boards = list(shared.view(2, ranks, BOARD_BYTES))
-
     def sum(self, x: Tensor) -> Tensor:
-        if x.nbytes <= SMALL_BYTES:
-            dist.all_reduce(host := x.cpu(), group=self._group)
-            return x.copy_(host)
-        for piece in x.view(-1).split(BOARD_BYTES // x.itemsize):
-            self._boards.reverse()
-            board = self._boards[0].view(x.dtype)[:, : len(piece)]
-            board[self.rank].copy_(piece)
-            dist.all_reduce(torch.zeros(1), group=self._group)  # wait until all have posted
-            terms = (piece if rank == self.rank else line.to(x.device) for rank, line in enumerate(board))
-            piece.copy_(reduce(torch.add, terms))
-        return x
+        dist.all_reduce(host := x.cpu(), group=self._group)
+        return x.copy_(host)
 
     def gather(self, lines: Tensor) -> None:
         host = lines.cpu()

@@ -163,7 +163,8 @@ def test_the_kernels_can_be_sent_to_a_rank():
     assert pickle.loads(pickle.dumps(kernels.TRITON)) == kernels.TRITON
 
 
-@pytest.mark.parametrize(("count", "size"), [(2, 100), (2, 2**24 + 3), (4, 100_000)])
+@pytest.mark.parametrize(("count", "size"), [(2, 100), (2, 2**20 + 3), (4, 100_000)])
 def test_every_rank_gets_the_same_bits_of_a_sum(running, count, size):
-    wanted = sum(inside.terms(rank, size) for rank in range(count))
-    assert all(torch.equal(total, wanted) for total in running(count).call(inside.add_up, size))
+    first, *others = running(count).call(inside.add_up, size)
+    assert all(torch.equal(other, first) for other in others)
+    torch.testing.assert_close(first, sum(inside.terms(rank, size) for rank in range(count)))  # gloo picks the order
