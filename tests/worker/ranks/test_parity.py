@@ -167,4 +167,6 @@ def test_the_kernels_can_be_sent_to_a_rank():
 def test_every_rank_gets_the_same_bits_of_a_sum(running, count, size):
     first, *others = running(count).call(inside.add_up, size)
     assert all(torch.equal(other, first) for other in others)
-    torch.testing.assert_close(first, sum(inside.terms(rank, size) for rank in range(count)))  # gloo picks the order
+    terms = torch.stack([inside.terms(rank, size) for rank in range(count)]).double()
+    rounding = (count - 1) * torch.finfo(first.dtype).eps / 2 * terms.abs().sum(0)  # the most, in any order
+    assert ((first - terms.sum(0)).abs() <= rounding).all()
