@@ -115,6 +115,12 @@ class CacheManager:
             self.snapshots[digest] = slot
             self._tier(length)[slot] = digest
 
+    def refresh_snapshots(self, entry: CacheEntry, marks: tuple[int, ...]) -> None:
+        """A long tool loop adds snapshots at every turn. They must not push out those that its edits go back to."""
+        for pages in (mark // self.page_size for mark in reversed(marks)):
+            if 0 < pages <= len(entry.digests) and (slot := self.snapshots.get(entry.digests[pages - 1])) is not None:
+                self._tier(pages * self.page_size).move_to_end(slot)
+
     def park(self, entry: CacheEntry) -> None:
         """A running entry stops. It keeps what it has for as long as nobody needs the room."""
         self.pool.pin(entry.pages, -1)

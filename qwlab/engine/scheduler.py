@@ -128,6 +128,7 @@ class Scheduler:
         if self.cache.reuse and self.cache.slot_count:
             lengths = snapshot_lengths(length, (*run.marks, matched), self.cache.page_size)
             run.snapshot_lengths = [at for at in lengths if at > entry.length]
+            self.cache.refresh_snapshots(entry, run.marks)
         if run.admitted_at is None:
             run.admitted_at, run.cached_tokens = time.perf_counter(), min(entry.length, run.start)
         return run

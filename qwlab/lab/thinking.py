@@ -14,7 +14,7 @@ from qwlab.engine.reply.completion import Completion
 from qwlab.errors import ConfigError, EngineError, RequestError
 from qwlab.lab.stored import Conditions, Stored, Table
 from qwlab.text.chat import render_chat
-from qwlab.text.parse import END_THINK
+from qwlab.text.tags import END_THINK
 
 __all__ = ["ThinkingStudy", "can_think", "sum_questions", "sweep_budgets"]
 

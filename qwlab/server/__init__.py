@@ -1,1 +1,1 @@
-"""The OpenAI-compatible HTTP server, and the MCP client that it shares with `qwlab chat`."""
+"""The HTTP server for OpenAI's and Anthropic's APIs, and the MCP client that it shares with `qwlab chat`."""

@@ -41,9 +41,12 @@ class Access:
 
     def check_key(self, headers: Mapping[str, str]) -> None:
         scheme, _, key = headers.get("Authorization", "").partition(" ")
-        given = key.strip().encode(errors="replace") if scheme.lower() == "bearer" else b""
-        if self._key and not hmac.compare_digest(given, self._key):
-            raise ApiError("Send the server's key as 'Authorization: Bearer KEY'.", 401, code="invalid_api_key")
+        given = [key if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        if self._key and not any(
+            hmac.compare_digest(each.strip().encode(errors="replace"), self._key) for each in given
+        ):
+            message = "Send the server's key as 'Authorization: Bearer KEY' or as 'x-api-key: KEY'."
+            raise ApiError(message, 401, code="invalid_api_key")
 
 
 def _listed(items: Iterable[str]) -> list[str]:

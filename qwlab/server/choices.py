@@ -1,23 +1,30 @@
 """A query's choices: each becomes one of the engine's requests, and comes back as pieces."""
 
 import copy
-from collections.abc import AsyncGenerator, Iterator
+import itertools
+import time
+from collections.abc import AsyncGenerator, Hashable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from qwlab.engine.reply.completion import Piece, Reply
+from qwlab.engine.reply.completion import Reply
 from qwlab.engine.request.parser import Request
 from qwlab.engine.runtime import Runtime
 from qwlab.errors import BudgetError, EngineError, QwlabError
+from qwlab.server.answers import Batch
 from qwlab.server.metrics import Metrics
 from qwlab.server.protocol import Query
 from qwlab.text.messages import plain_messages
 
-# Each list is what arrived together: a piece, and the index of its choice.
-Pieces = AsyncGenerator[list[tuple[int, Piece]], None]
+Pieces = AsyncGenerator[Batch, None]
 
+BEAT_S = 1.0  # while steps bring a request nothing, it gets an empty batch this often
 SLICE = 65_536  # characters
-SURELY_SHORT = 6  # characters for each token that fits; up to here, tokenising it all costs no more than a valid prompt
+# For each token that fits. Prose has about 4 characters a token, but a run of blanks can have 128.
+SURELY_SHORT_BYTES = 5  # up to here, tokenising it all costs about as much as a valid prompt
+MOST_CHARACTERS = 12
+ALWAYS_ALLOWED = 2**18  # characters
 
 
 def read_choices(runtime: Runtime, query: Query) -> list[Request]:
@@ -27,10 +34,29 @@ def read_choices(runtime: Runtime, query: Query) -> list[Request]:
         options = options | {"max_new_tokens": runtime.plan.max_sequence_length}
     choices = []
     for prompt in query.prompts:
-        _refuse_early(runtime, list(_texts(prompt, query.chat)))
-        first = runtime.parser.read(prompt, options, chat=query.chat)._replace(remote=True)
+        first = runtime.parser.read(prompt, options, chat=query.chat, check_text=partial(_refuse_early, runtime))
+        if first.session_id is None and "tools" in options and runtime.plan.slots and runtime.config.prefix_cache:
+            first = first._replace(session_id=_conversation(prompt))
+        first = first._replace(remote=True)
         choices += [first, *(_sibling(first, number) for number in range(1, query.n))]
     return choices
+
+
+def count_tokens(runtime: Runtime, query: Query) -> int:
+    return len(runtime.parser.render(query.prompts[0], query.options, partial(_refuse_early, runtime)).tokens)
+
+
+def has_grammar(query: Query) -> bool:
+    return "json_schema" in query.options or query.options.get("tool_choice") not in (None, "none")
+
+
+def _conversation(messages: list[Any]) -> Hashable:
+    """A session for a tool loop, so that its next turn starts from the state after the call. Its opening names it.
+
+    A session is resumed only by a prompt that begins with its tokens, so two that open alike merely miss.
+    """
+    opening = itertools.takewhile(lambda message: message.get("role") != "assistant", messages)
+    return hash(tuple(message["content"] for message in plain_messages([*opening, {"role": "assistant"}]))), "tools"
 
 
 class StepFailed(EngineError):
@@ -47,7 +73,7 @@ async def run_choices(runtime: Runtime, choices: list[Request], n: int, metrics:
         for reply in unfinished.values():
             runtime.driver.adopt(reply.run)
         while replies := list(unfinished.values()):
-            await runtime.driver.wait_async(lambda: any(reply.has_news() for reply in replies))
+            await runtime.driver.wait_async(partial(_any_news, replies, time.monotonic() + BEAT_S))
             pieces = []
             for index, reply in list(unfinished.items()):
                 if reply.has_news():
@@ -63,6 +89,10 @@ async def run_choices(runtime: Runtime, choices: list[Request], n: int, metrics:
             runtime.abort(reply.run)
 
 
+def _any_news(replies: list[Reply], deadline: float) -> bool:
+    return any(reply.has_news() for reply in replies) or time.monotonic() >= deadline
+
+
 def _sibling(first: Request, number: int) -> Request:
     # Not seed + number, or the second choice of seed 1 would be the first of seed 2.
     sampling = replace(first.options.sampling, seed=(first.options.sampling.seed + number * 0x9E3779B1) % 2**32)
@@ -70,22 +100,17 @@ def _sibling(first: Request, number: int) -> Request:
     return first._replace(options=options, reply_parser=copy.deepcopy(first.reply_parser), session_id=None)
 
 
-def _texts(prompt: Any, chat: bool) -> Iterator[str]:
-    if chat:
-        # A template may drop part of an earlier reply.
-        yield from (message["content"] for message in plain_messages(prompt) if message["role"] != "assistant")
-    elif isinstance(prompt, str):
-        yield prompt
-
-
-def _refuse_early(runtime: Runtime, texts: list[str]) -> None:
+def _refuse_early(runtime: Runtime, text: str) -> None:
     """Tokenising the largest body would take many seconds, so stop as soon as the text is clearly too long."""
     most, tokens = runtime.plan.max_sequence_length, 0
-    if sum(map(len, texts)) <= max(SURELY_SHORT * most, SLICE):
+    if len(text) > (limit := max(MOST_CHARACTERS * most, ALWAYS_ALLOWED)):
+        raise BudgetError(
+            f"The prompt has {len(text):,} characters. The longest sequence is {most:,} tokens, and the server reads "
+            f"up to {limit:,} characters for it."
+        )
+    if len(text.encode(errors="replace")) <= max(SURELY_SHORT_BYTES * most, SLICE):
         return
-    for text in texts:
-        for start in range(0, len(text), SLICE):
-            # A cut may split a token, and a template may trim blank space.
-            tokens += len(runtime.tokenizer.encode(text[start : start + SLICE].strip(), False)) - 4
-            if tokens > most:
-                raise BudgetError(f"The prompt has over {tokens:,} tokens, and the longest sequence is {most:,}.")
+    for start in range(0, len(text), SLICE):
+        tokens += len(runtime.tokenizer.encoding(text[start : start + SLICE], False)) - 16  # a cut may split a token
+        if tokens > most:
+            raise BudgetError(f"The prompt has over {tokens:,} tokens, and the longest sequence is {most:,}.")

@@ -1,111 +1,191 @@
-"""A request's JSON, checked and turned into the engine's options. The engine checks those that it knows by name."""
+"""What the APIs' requests have in common: JSON within limits, checked by pydantic and turned into a `Query`.
+
+The engine checks the options that it knows by name, and the messages and tools.
+"""
 
 import json
-import re
-from collections.abc import Mapping
+import logging
+import sys
 from dataclasses import dataclass
-from typing import Any
+from functools import lru_cache
+from typing import Annotated, Any, ClassVar, Self
 
-from qwlab.checks import nearest, whole
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from qwlab.checks import nearest
 from qwlab.server.errors import ApiError
 
 MAX_BODY_BYTES = 16 * 2**20  # 250,000 tokens take under 2 MiB as ids, and about 5 MiB as escaped Chinese
 MAX_DEPTH = 64
-MAX_CHOICES = 128  # n
+MAX_BRACKETS = 500_000  # counted before parsing, which holds the interpreter lock
+MAX_VALUES = 200_000  # not counting token ids
+MAX_MESSAGES = 16_384
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024  # every token of the reply is checked against them
 MAX_DIGITS = 40
-COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
+MAX_LOGGED = 8  # ignored fields of one request
 
-_SAME_NAME = (
+SAME_NAME = (
     *("temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty", "frequency_penalty"),
     *("repetition_penalty", "stop_token_ids", "ignore_eos"),
 )
-_IGNORED = (  # They cannot change the reply.
-    *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
-    *("prompt_cache_key", "prompt_cache_retention", "cache_prompt"),
-)
-# Clients send these at the value that means "off".
-_ONLY = {"best_of": 1, "suffix": "", "modalities": ["text"], "skip_special_tokens": True, "use_beam_search": False}
-_COMMON = (
-    *_SAME_NAME,
-    *_IGNORED,
-    *_ONLY,
-    *("model", "n", "stream", "stream_options", "stop", "logit_bias", "logprobs", "max_tokens"),
-    *("max_completion_tokens", "response_format", "return_token_ids"),
-)
-_CHAT = (
-    *_COMMON,
-    *("messages", "tools", "tool_choice", "parallel_tool_calls", "top_logprobs", "chat_template_kwargs"),
-    *("enable_thinking", "reasoning_effort", "thinking_budget", "session_id"),
-)
-_TEXT = (*_COMMON, "prompt", "echo")
-_KINDS = {bool: "true or false", str: "a string", dict: "an object", list: "an array"}
+_IDS = ("prompt", "logit_bias")
+Messages = Annotated[list[Any], Field(max_length=MAX_MESSAGES)]
+
+
+class Fields(BaseModel):
+    """A JSON object. A null is a field left out, and fields that are not declared are kept as extras."""
+
+    model_config = ConfigDict(strict=True, extra="allow")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, data: Any) -> Any:
+        return {name: value for name, value in data.items() if value is not None} if isinstance(data, dict) else data
+
+    @classmethod
+    def read(cls, data: Any, where: str = "") -> Self:
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            first = error.errors(include_url=False)[0]
+            # The rest of the location names the members of a union.
+            path = [str(part) for part in first["loc"] if part not in ("str", "bool") and "[" not in str(part)]
+            param = ".".join(filter(None, [where, *path]))
+            if first["type"] == "missing":
+                raise ApiError(f"{param} is required.", param=param) from None
+            cause = "Input should be an object" if first["type"] == "model_type" else first["msg"]
+            raise ApiError(f"{param}: {cause}; got {first['input']!r:.100}.", param=param) from None
+
+    @property
+    def extras(self) -> dict[str, Any]:
+        return self.model_extra or {}
 
 
 @dataclass(frozen=True)
 class Query:
     """One HTTP request. Its choices are numbered prompt by prompt, `n` for each."""
 
-    chat: bool
-    model: str
+    body: Any  # the API's own
     prompts: list[Any]  # strings or lists of ids; for a chat, one list of messages
     options: dict[str, Any]
-    n: int
-    stream: bool
-    include_usage: bool
-    echo: bool
-    token_ids: bool
-    parallel_calls: bool
+    n: int = 1
+
+    @property
+    def chat(self) -> bool:
+        return isinstance(self.body, ChatBody)
 
     @property
     def choices(self) -> int:
         return len(self.prompts) * self.n
 
 
-def read_query(data: bytes, *, chat: bool) -> Query:
-    body = {name: value for name, value in _read_json(data).items() if value is not None}
-    _check_names(body, _CHAT if chat else _TEXT)
-    options = {name: body[name] for name in _SAME_NAME if name in body}
-    options |= {"stop": _stops(body), "logit_bias": _bias(body), "json_schema": _schema(body)}
-    options["max_new_tokens"] = None if chat else COMPLETION_TOKENS
-    for name in ("max_tokens", "max_completion_tokens"):
-        if name in body:
-            options["max_new_tokens"] = whole(name, body[name], 0)
-    echo = _get(body, "echo", bool, False)
-    if chat:
-        options |= _chat_options(body)
-    elif (top := body.get("logprobs", False)) is not False:
-        options |= {"logprobs": top, "prompt_logprobs": echo}
-    return Query(
-        chat=chat,
-        model=_get(body, "model", str, ""),
-        prompts=[_get(body, "messages", list, [])] if chat else _prompts(body.get("prompt")),
-        options={name: value for name, value in options.items() if value is not None},
-        n=whole("n", body.get("n", 1), 1, MAX_CHOICES),
-        stream=_get(body, "stream", bool, False),
-        include_usage=_get(_get(body, "stream_options", dict, {}), "include_usage", bool, False),
-        echo=echo,
-        token_ids=_get(body, "return_token_ids", bool, False),
-        parallel_calls=_get(body, "parallel_tool_calls", bool, True),
+class Body(Fields):
+    model: str = ""
+    stream: bool = False
+
+    # Fields whose meaning we cannot honour: the value that means "off", and what to do instead.
+    REFUSED: ClassVar[dict[str, tuple[Any, str]]] = {}
+    # Clients send these all the time, and they cannot change a reply.
+    QUIET: ClassVar[tuple[str, ...]] = (
+        *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "stream_options"),
+        *("prompt_cache_key", "prompt_cache_retention", "cache_prompt", "cache_control", "client_metadata"),
     )
+
+    @classmethod
+    def parse(cls, data: bytes) -> Query:
+        given = _read_json(data)
+        for name, (off, advice) in cls.REFUSED.items():
+            if (value := given.get(name)) is not None and value != off and (value or off):
+                what = f"is supported only as {json.dumps(off)}" if off is not None else "is not supported here"
+                raise ApiError(f"{name} {what}. {advice}".strip(), param=name, code="unknown_parameter")
+        body = cls.read(given)
+        known = (*cls.model_fields, *SAME_NAME, *cls.REFUSED, *cls.QUIET)
+        for name in [name for name in body.extras if name not in known][:MAX_LOGGED]:
+            close = nearest(name, known, 0.75)
+            log_once(f"The field {name!r:.100} is ignored." + (f" Did you mean {close}?" if close else ""))
+        return body.query()
+
+    def query(self) -> Query:
+        raise NotImplementedError
+
+    def _query(self, prompts: list[Any], options: dict[str, Any], n: int = 1) -> Query:
+        """`options` are the API's own. Every API also takes those that have the engine's name."""
+        same = {name: self.extras[name] for name in SAME_NAME if name in self.extras}
+        return Query(self, prompts, {name: value for name, value in (options | same).items() if value is not None}, n)
+
+
+class ChatBody(Body):
+    """The further fields that every chat API takes."""
+
+    chat_template_kwargs: dict[str, Any] = {}
+    enable_thinking: bool | None = None
+    thinking_budget: Any = None
+    session_id: Any = None
+
+    def _chat_query(self, messages: list[Any], options: dict[str, Any], n: int = 1) -> Query:
+        template = dict(self.chat_template_kwargs)
+        if not isinstance(thinking := template.pop("enable_thinking", None), bool | None):
+            raise ApiError(f"enable_thinking must be true or false; got {thinking!r:.100}.", param="enable_thinking")
+        if len(str(self.session_id)) > 256:
+            raise ApiError("session_id can have up to 256 characters.", param="session_id")
+        ours = {"thinking": self.enable_thinking if thinking is None else thinking, "session_id": self.session_id}
+        ours |= {"thinking_budget": self.thinking_budget, "template_options": template or None}
+        return self._query([messages], options | {name: value for name, value in ours.items() if value is not None}, n)
+
+
+@lru_cache(256)
+def log_once(line: str) -> None:
+    logging.getLogger("qwlab").warning(line)
+
+
+def stops(given: str | list[Any], name: str) -> list[str]:
+    listed = [given] if isinstance(given, str) else given
+    if len(listed) > MAX_STOPS or not all(isinstance(stop, str) and len(stop) <= MAX_STOP_LENGTH for stop in listed):
+        raise ApiError(f"{name} takes up to {MAX_STOPS} strings of up to {MAX_STOP_LENGTH:,} characters.", param=name)
+    return [stop for stop in listed if stop]
+
+
+def schema_of(wanted: dict[str, Any], name: str) -> dict[str, Any] | None:
+    """The schema of a reply's format, which is beside its type or, in a chat completion, under `json_schema`."""
+    if (kind := wanted.get("type")) == "text":
+        return None
+    if kind not in ("json_object", "json_schema"):
+        raise ApiError(f"{name}.type must be text, json_object or json_schema.", param=name)
+    holder = wanted["json_schema"] if isinstance(wanted.get("json_schema"), dict) else wanted
+    schema = holder.get("schema") or {"type": "object"} if kind == "json_object" else holder.get("schema")
+    if not isinstance(schema, dict):
+        place = "json_schema.schema" if name == "response_format" else "schema"
+        raise ApiError(f"{name} needs the schema under {place}.", param=name)
+    return schema
+
+
+def function_tool(name: str, description: str | None, parameters: Any) -> dict[str, Any]:
+    return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
 
 
 def _read_json(data: bytes) -> dict[str, Any]:
     too_deep = ApiError(f"The body is nested more than {MAX_DEPTH} levels deep.")
+    too_many = ApiError(f"The body has more than {MAX_VALUES:,} values, not counting token ids.")
+    if data.count(b"{") + data.count(b"[") > MAX_BRACKETS:
+        raise ApiError(f"The body has more than {MAX_BRACKETS:,} opening brackets.")
     try:
-        body = json.loads(data, parse_int=_integer, parse_constant=_no_constant)
+        body = json.loads(data, parse_int=_integer, parse_float=_real, parse_constant=_no_constant)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
         raise ApiError(f"The body is not valid JSON: {error}.") from None
     if not isinstance(body, dict):
         raise ApiError("The body must be a JSON object.")
-    level: list[Any] = [body]
-    for _ in range(MAX_DEPTH):
-        inside = (node.values() if isinstance(node, dict) else node for node in level)
-        level = [item for items in inside for item in items if isinstance(item, (dict, list))]
-    if level:
-        raise too_deep
+    ids = [body.get(name) for name in _IDS]
+    for level, most in ([value for name, value in body.items() if name not in _IDS], MAX_VALUES), (ids, len(data)):
+        count = len(body)
+        for _ in range(MAX_DEPTH):
+            nested = [node for node in level if isinstance(node, dict | list)]
+            if (count := count + sum(map(len, nested))) > most:
+                raise too_many
+            level = [item for node in nested for item in (node.values() if isinstance(node, dict) else node)]
+        if nested:
+            raise too_deep
     return body
 
 
@@ -115,84 +195,10 @@ def _integer(digits: str) -> int:
     return int(digits)
 
 
+def _real(digits: str) -> float:
+    """Kept finite, so that it can be sent back."""
+    return max(-sys.float_info.max, min(float(digits), sys.float_info.max))
+
+
 def _no_constant(name: str) -> None:
     raise ValueError(f"{name} is not a JSON number")
-
-
-def _check_names(body: Mapping[str, Any], known: tuple[str, ...]) -> None:
-    for name, value in body.items():
-        if name in _ONLY and value != _ONLY[name]:
-            raise ApiError(f"{name} is supported only as {json.dumps(_ONLY[name])}.", param=name)
-        if name not in known:
-            close = nearest(name[:100], known, 0.75)
-            advice = f" Did you mean {close}?" if close else ""
-            if name in _CHAT or name in _TEXT:
-                advice = " It belongs to /v1/chat/completions." if name in _CHAT else " It belongs to /v1/completions."
-            raise ApiError(f"{name!r:.100} is not supported here.{advice}", param=name, code="unknown_parameter")
-
-
-def _get(body: Mapping[str, Any], name: str, kind: type, default: Any = None) -> Any:
-    if (value := body.get(name)) is None:
-        return default
-    if not isinstance(value, kind):
-        raise ApiError(f"{name} must be {_KINDS[kind]}; got {value!r:.100}.", param=name)
-    return value
-
-
-def _prompts(prompt: Any) -> list[Any]:
-    if isinstance(prompt, str):
-        return [prompt]
-    if isinstance(prompt, list) and prompt:
-        prompts = prompt if isinstance(prompt[0], str | list) else [prompt]
-        if all(isinstance(one, str) or (isinstance(one, list) and set(map(type, one)) <= {int}) for one in prompts):
-            return prompts
-    raise ApiError("prompt must be a string, a list of token ids, or a list of either.", param="prompt")
-
-
-def _stops(body: Mapping[str, Any]) -> list[str]:
-    stops = [body["stop"]] if isinstance(body.get("stop"), str) else _get(body, "stop", list, [])
-    if len(stops) > MAX_STOPS or not all(isinstance(stop, str) and len(stop) <= MAX_STOP_LENGTH for stop in stops):
-        raise ApiError(f"stop takes up to {MAX_STOPS} strings of up to {MAX_STOP_LENGTH:,} characters.", param="stop")
-    return [stop for stop in stops if stop]
-
-
-def _bias(body: Mapping[str, Any]) -> dict[int, Any]:
-    bias = _get(body, "logit_bias", dict, {})
-    if not all(re.fullmatch("[0-9]{1,10}", key) for key in bias):
-        raise ApiError("The keys of logit_bias must be token ids.", param="logit_bias")
-    return {int(key): amount for key, amount in bias.items()}
-
-
-def _schema(body: Mapping[str, Any]) -> dict[str, Any] | None:
-    wanted = _get(body, "response_format", dict, {"type": "text"})
-    if wanted.get("type") == "text":
-        return None
-    if wanted.get("type") == "json_object":
-        return _get(wanted, "schema", dict) or {"type": "object"}
-    if wanted.get("type") != "json_schema":
-        raise ApiError("response_format.type must be text, json_object or json_schema.", param="response_format")
-    if (schema := _get(_get(wanted, "json_schema", dict, {}), "schema", dict)) is None:
-        raise ApiError("response_format needs the schema under json_schema.schema.", param="response_format")
-    return dict(schema)
-
-
-def _chat_options(body: Mapping[str, Any]) -> dict[str, Any]:
-    template = dict(_get(body, "chat_template_kwargs", dict, {}))
-    thinking = _get(template, "enable_thinking", bool, _get(body, "enable_thinking", bool))
-    template.pop("enable_thinking", None)
-    if thinking is None and (effort := _get(body, "reasoning_effort", str)):
-        thinking = effort not in ("none", "minimal")
-    top, wanted = whole("top_logprobs", body.get("top_logprobs", 0), 0), _get(body, "logprobs", bool, False)
-    if top and not wanted:
-        raise ApiError("top_logprobs needs logprobs to be true.", param="top_logprobs")
-    if len(str(body.get("session_id", ""))) > 256:
-        raise ApiError("session_id can have up to 256 characters.", param="session_id")
-    return {
-        "tools": _get(body, "tools", list) or None,
-        "tool_choice": None if body.get("tool_choice") == "auto" else body.get("tool_choice"),
-        "thinking": thinking,
-        "thinking_budget": body.get("thinking_budget"),
-        "template_options": template or None,
-        "session_id": body.get("session_id"),
-        "logprobs": top if wanted else None,
-    }

@@ -9,9 +9,10 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Self
 
 from aiohttp import web
@@ -47,6 +48,7 @@ class Server:
         allow_hosts: Iterable[str] = (),
         allow_origins: Iterable[str] = (),
         max_queue: int = MAX_QUEUE,
+        adapters: Mapping[str, str | Path] | None = None,
     ) -> None:
         if type(max_queue) is not int or max_queue < 1:
             raise ConfigError(f"The queue limit must be a whole number, 1 or more; got {max_queue!r}.")
@@ -64,6 +66,10 @@ class Server:
             runtime = engine.initialize().runtime
             _warm_up(runtime, mcp)
             self.model = model_name or engine.status().model
+            for name, path in (adapters or {}).items():
+                if name == self.model:
+                    raise ConfigError(f"An adapter cannot have the served model's own name, {name!r}.")
+                engine.add_adapter(name, path)
             self.url = _url(address, self.port)
             self.base_url, self.tools = f"{self.url}/v1", list(mcp.tools) if mcp else []
             started, resources = Future[None](), stack.pop_all()

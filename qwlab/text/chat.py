@@ -1,16 +1,18 @@
 """Messages to prompt tokens through the checkpoint's chat template, with marks where later requests may branch."""
 
-import bisect
+import itertools
 import json
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from qwlab.checks import flag
 from qwlab.errors import RequestError
+from qwlab.text.escape import Escaper, encode_escaped
 from qwlab.text.messages import Message, plain_messages, plain_tools
-from qwlab.text.parse import END_THINK, THINK
+from qwlab.text.tags import END_THINK, THINK
 from qwlab.text.tokenizer import Tokenizer
 from qwlab.text.tool_formats import call_format
 
@@ -19,15 +21,46 @@ _RESERVED = (
     *("messages", "conversations", "tools", "chat_template"),
     *("add_generation_prompt", "continue_final_message", "return_assistant_tokens_mask"),
 )
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+RECENT_TURNS = 4  # that get a mark; each costs a slot of recurrent state when a history is first read
+_USER = {"role": "user", "content": "?"}
 
 
 @dataclass(frozen=True)
 class ChatPrompt:
     tokens: list[int]
-    marks: tuple[int, ...]  # Ascending token counts: the end of a leading system turn, and of the final message.
+    marks: tuple[int, ...]  # Ascending token counts at which a later prompt may part from this one: see `_places`.
     thinking_open: bool  # The prompt ends inside <think>, so the reply holds only the closing tag.
     may_think: bool  # The reply may open <think> itself.
     call_format: str
+
+
+@dataclass(frozen=True)
+class _Template:
+    source: str
+    variables: dict[str, Any]
+
+    def render(self, turns: list[Message], tools: Any = None, *, generation_prompt: bool = False) -> str:
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        try:
+            texts, _ = render_jinja_template(
+                [turns],
+                tools=tools or None,
+                chat_template=self.source,
+                add_generation_prompt=generation_prompt,
+                **self.variables,
+            )
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise RequestError(f"The model's chat template failed on these messages: {error}") from error
+        return str(texts[0])
+
+    def probe(self, turns: list[Message], tools: Any = None, *, generation_prompt: bool = False) -> str:
+        """As `render`, but empty if the template refuses."""
+        try:
+            return self.render(turns, tools, generation_prompt=generation_prompt)
+        except RequestError:
+            return ""
 
 
 def render_chat(
@@ -36,47 +69,39 @@ def render_chat(
     *,
     tools: Sequence[Mapping[str, Any]] | None = None,
     thinking: bool | None = None,
+    reasoning_effort: str | None = None,
     template_options: Mapping[str, Any] | None = None,
+    check_text: Callable[[str], None] | None = None,
 ) -> ChatPrompt:
-    """The prompt that asks for the assistant's next turn. `thinking=None` leaves the choice to the template."""
-    thinking = None if thinking is None else flag("thinking", thinking)
+    """The prompt that asks for the assistant's next turn. `thinking=None` leaves the choice to the template.
+
+    `check_text` sees the prompt before it is tokenised, which for a huge one takes seconds and gigabytes.
+    """
     chat, functions = plain_messages(messages), plain_tools(tools)
-    variables = tokenizer.special_tokens | _options(template_options, thinking)
-    template = _choose_template(tokenizer, bool(functions))
-    if "observation" in template and "tool_calls" not in template:
+    source, escape = _choose_template(tokenizer, bool(functions)), Escaper(tokenizer)
+    if not isinstance(reasoning_effort, str | None):
+        raise RequestError(f"reasoning_effort must be one of {', '.join(EFFORTS)}; got {reasoning_effort!r:.80}.")
+    if thinking is None and reasoning_effort:
+        thinking = reasoning_effort not in ("none", "minimal")
+    thinking = None if thinking is None else flag("thinking", thinking)
+    template = _Template(source, tokenizer.special_tokens | escape.value(_options(template_options, thinking)))
+    if reasoning_effort in EFFORTS and "reasoning_effort" in source and "reasoning_effort" not in template.variables:
+        template = _with_effort(template, reasoning_effort)
+    chat, functions = _in_an_order_it_takes(template, [*map(escape.message, chat)]), escape.value(functions)
+    if "observation" in source and "tool_calls" not in source:
         chat = _as_observations(chat)
 
-    def render(turns: list[Message], generation_prompt: bool = False) -> str:
-        from transformers.utils.chat_template_utils import render_jinja_template
-
-        try:
-            texts, _ = render_jinja_template(
-                [turns],
-                tools=functions or None,
-                chat_template=template,
-                add_generation_prompt=generation_prompt,
-                **variables,
-            )
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise RequestError(f"The model's chat template failed on these messages: {error}") from error
-        return str(texts[0])
-
-    text = render(chat, generation_prompt=True)
+    text = template.render(chat, functions, generation_prompt=True)
+    if check_text:
+        check_text(text)
+    places = _places(template, chat, functions, text)
     thinking_open = text.rstrip().endswith(THINK)
     if thinking_open and thinking is False:
         # QwQ's template has no switch. An empty block is how the later templates turn thinking off.
         text, thinking_open = text.rstrip() + f"\n\n{END_THINK}\n\n", False
-
-    heads = [render(chat)]
-    system = chat[:1] if chat[0]["role"] == "system" else []
-    if system or functions:
-        heads.append(_system_turn(render, system))
-
-    # The template writes any BOS itself.
-    encoding = tokenizer.encoding(text, add_special_tokens=False)
-    marks = {_tokens_within(encoding, _shared_length(text, head)) for head in heads}
-    may_think = THINK in template and thinking is not False and not text.rstrip().endswith("think>")
-    return ChatPrompt(encoding.ids, tuple(sorted(marks - {0})), thinking_open, may_think, call_format(template))
+    tokens, marks = encode_escaped(tokenizer, text, places)
+    may_think = THINK in source and thinking is not False and not text.rstrip().endswith("think>")
+    return ChatPrompt(tokens, tuple(sorted({*marks} - {0})), thinking_open, may_think, call_format(source))
 
 
 def _options(options: Mapping[str, Any] | None, thinking: bool | None) -> dict[str, Any]:
@@ -114,23 +139,61 @@ def _as_observations(chat: list[Message]) -> list[Message]:
     return turns
 
 
-def _system_turn(render: Callable[[list[Message]], str], system: list[Message]) -> str:
-    """What comes before the first user turn, tool descriptions included; empty if the template will not say.
+def _with_effort(template: _Template, effort: str) -> _Template:
+    """The nearest level that the template takes; of two, the higher. Qwen3.8's raises at "high", and takes "xhigh"."""
+    wanted = EFFORTS.index(effort)
+    for level in sorted(EFFORTS, key=lambda level: abs(EFFORTS.index(level) - wanted - 0.1)):
+        candidate = _Template(template.source, template.variables | {"reasoning_effort": level})
+        if candidate.probe([_USER], generation_prompt=True):
+            return candidate
+    return template
 
-    Qwen3.5's template refuses a chat with no user turn, so one is rendered and then cut off by its length.
+
+def _in_an_order_it_takes(template: _Template, chat: list[Message]) -> list[Message]:
+    """Qwen3.5's template wants a user's turn, and at most one system message, which comes first.
+
+    A later one joins the message before it. Moved to the top, it would have the whole history read again.
     """
-    user = {"role": "user", "content": "?"}
-    try:
-        once, twice = render([*system, user]), render([*system, user, user])
-    except RequestError:
-        return ""
-    return once[: len(once) - (len(twice) - len(once))]
+    if any(message["role"] == "system" for message in chat[1:]):
+        systems = [{"role": "system", "content": f"system {number}"} for number in range(3)]
+        shown = template.probe([*systems[:2], _USER, systems[2]])
+        if not all(system["content"] in shown for system in systems):
+            groups: list[list[Message]] = []
+            for message in chat:
+                if message["role"] != "system" or not groups:
+                    groups.append([message])
+                elif groups[-1][0]["role"] == "assistant":
+                    groups.append([message | {"role": "user"}])
+                else:
+                    groups[-1].append(message)
+            chat = [group[0] | {"content": "\n\n".join(each["content"] for each in group)} for group in groups]
+    if not any(message["role"] == "user" for message in chat) and not template.probe([_USER | {"role": "system"}]):
+        first = int(chat[0]["role"] == "system")
+        chat = [*chat[:first], _USER | {"content": ""}, *chat[first:]]
+    return chat
+
+
+def _places(template: _Template, chat: list[Message], functions: Any, text: str) -> list[int]:
+    """Where in the text a later prompt is likely to part from it.
+
+    That is after the system turn, and before an assistant's turn: the next; the latest few, whose thinking, calls and
+    results agents edit; and the first since the user last spoke, from which on the template will drop the thinking.
+    """
+    places = []
+    system = chat[:1] if chat[0]["role"] == "system" else []
+    if system or functions:
+        # Qwen3.5's template refuses a chat with no user turn, so one is rendered and then cut off by its length.
+        once, twice = template.probe([*system, _USER], functions), template.probe([*system, _USER, _USER], functions)
+        if twice:
+            places.append(_shared_length(text, once[: len(once) - (len(twice) - len(once))]))
+    closed, opened = template.probe([_USER]), template.probe([_USER], generation_prompt=True)
+    if not (header := opened[_shared_length(opened, closed) :].partition(THINK)[0]):
+        return [*places, len(text)]
+    starts = [match.start() for match in re.finditer(re.escape(header), text)]
+    since_user = itertools.takewhile(lambda message: message["role"] != "user", reversed(chat))
+    first = -1 - sum(message["role"] == "assistant" for message in since_user)
+    return [*places, *starts[first:][:1], *starts[-1 - RECENT_TURNS :]]
 
 
 def _shared_length(text: str, head: str) -> int:
     return len(head) if text.startswith(head) else len(os.path.commonprefix([text, head]))
-
-
-def _tokens_within(encoding: Any, characters: int) -> int:
-    """How many tokens lie wholly inside the first `characters` of the encoded text."""
-    return bisect.bisect_right(range(len(encoding)), characters, key=lambda token: encoding.token_to_chars(token)[1])

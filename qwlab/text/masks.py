@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from qwlab.errors import ConfigError, RequestError
-from qwlab.text.parse import END_THINK
+from qwlab.text.tags import END_THINK
 from qwlab.text.tokenizer import Tokenizer
 
 
@@ -19,13 +19,29 @@ def mask_of(tokens: Iterable[int]) -> bytes:
     return bits.to_bytes(-(-bits.bit_length() // 8), "little")
 
 
+@lru_cache(256)
+def is_valid(grammar: str) -> bool:
+    matcher = _library().LLMatcher
+    return not matcher.validate_grammar_with_warnings(grammar, limits=_limits())[0]
+
+
+def _library() -> Any:
+    try:
+        import llguidance
+    except ImportError:
+        raise ConfigError("json_schema and tool_choice need llguidance: pip install llguidance.") from None
+    return llguidance
+
+
+def _limits() -> Any:
+    """The usual 2,000 items a row are passed half-way through a reply by an object of 500 optional properties."""
+    return _library().LLParserLimits(max_items_in_row=50_000, step_max_items=500_000, verbose_errors=False)
+
+
 class Vocabulary:
     def __init__(self, tokenizer: Tokenizer, size: int, stop_ids: tuple[int, ...]) -> None:
-        try:
-            import llguidance
-        except ImportError:
-            raise ConfigError("json_schema and tool_choice need llguidance: pip install llguidance.") from None
-        self._tokenizer, self._stop_ids, self._library = tokenizer, stop_ids, llguidance
+        llguidance = _library()
+        self._tokenizer, self._stop_ids = tokenizer, stop_ids
         self._spelt = spelt = tokenizer.spellings(size)
         for token in stop_ids:
             spelt[token] = b""
@@ -46,8 +62,7 @@ class Vocabulary:
 
     def _compile(self, grammar: str) -> tuple[Any, bytes]:
         """A matcher for callers to copy, and its first mask."""
-        limits = self._library.LLParserLimits(verbose_errors=False)
-        matcher = self._library.LLMatcher(self._trie, grammar, log_level=0, limits=limits)
+        matcher = _library().LLMatcher(self._trie, grammar, log_level=0, limits=_limits())
         mask = matcher.compute_bitmask()
         if matcher.is_error():
             raise RequestError(f"json_schema or a tool's parameters cannot be enforced: {failure(matcher)}")

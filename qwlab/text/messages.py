@@ -1,7 +1,13 @@
-"""Checks messages and tools in OpenAI's shape, and turns them into the plain form that chat templates expect."""
+"""Checks messages and tools in OpenAI's shape, and turns them into the plain form that chat templates expect.
+
+A client sends its whole history again at every turn, so a flaw that is refused there would end the conversation for
+good. Whatever has a sensible reading is therefore given one. Only the newest message, if it is the user's, is strict.
+"""
 
 import json
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from qwlab.errors import RequestError
@@ -9,13 +15,23 @@ from qwlab.errors import RequestError
 Message = dict[str, Any]
 
 _ROLES = ("system", "user", "assistant", "tool", "observation", "ipython")
+_SYNONYMS = {"developer": "system", "function": "tool"}
+_TEXT_PARTS = {
+    "text": "text",
+    "input_text": "text",
+    "output_text": "text",
+    "summary_text": "text",
+    "refusal": "refusal",
+}
+_THINKING_PARTS = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def plain_messages(messages: object) -> list[Message]:
     """Copies of `messages` with content as one string, arguments as a dict and reasoning as `reasoning_content`."""
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError('messages must be a list with at least one item, such as {"role": "user", "content": "Hi"}.')
-    return [_message(message, f"messages[{n}]") for n, message in enumerate(messages)]
+    return [_message(message, f"messages[{n}]", n == len(messages) - 1) for n, message in enumerate(messages)]
 
 
 def plain_tools(tools: object) -> list[dict[str, Any]]:
@@ -28,15 +44,24 @@ def plain_tools(tools: object) -> list[dict[str, Any]]:
     for n, item in enumerate(tools):
         tool = _fields(item, f"tools[{n}]")
         if tool.get("type", "function") != "function":
-            raise RequestError(f"tools[{n}] has the type {tool['type']!r}; only 'function' is supported.")
-        function = _function(tool, f"tools[{n}]")
-        if not isinstance(function.get("parameters", {}), Mapping):
-            raise RequestError(f"The parameters of tools[{n}] must be a JSON schema, as a dict.")
+            raise RequestError(f"tools[{n}] has the type {tool['type']!r:.80}; only 'function' is supported.")
+        function = _fields(tool.get("function", tool), f"tools[{n}].function")
+        if not isinstance(function.get("name"), str) or not function["name"]:
+            raise RequestError(f"tools[{n}] needs a function name.")
+        if "parameters" in function:
+            function["parameters"] = _decoded(function["parameters"]) or {}
+            if not isinstance(function["parameters"], Mapping):
+                raise RequestError(f"The parameters of tools[{n}] must be a JSON schema, as a dict.")
         # The order of the keys shows in the prompt, so the caller's is kept.
         plain.append(
             tool | {"function": function} if "function" in tool else {"type": "function", "function": function}
         )
     return plain
+
+
+def whole_characters(text: str) -> str:
+    """JavaScript clients cut long text inside an emoji, and leave half of it."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
 def _fields(item: Any, where: str) -> dict[str, Any]:
@@ -47,62 +72,85 @@ def _fields(item: Any, where: str) -> dict[str, Any]:
     return {key: value for key, value in item.items() if value is not None}
 
 
-def _function(item: dict[str, Any], where: str) -> dict[str, Any]:
-    function = _fields(item.get("function", item), f"{where}.function")
-    if not isinstance(function.get("name"), str) or not function["name"]:
-        raise RequestError(f"{where} needs a function name.")
-    return function
-
-
-def _message(item: object, where: str) -> Message:
+def _message(item: object, where: str, last: bool) -> Message:
     message = _fields(item, where)
-    if message.get("role") == "developer":
-        message["role"] = "system"
-    if message.get("role") not in _ROLES:
-        raise RequestError(f"{where} has the role {message.get('role')!r}; expected system, user, assistant or tool.")
-    if "content" not in message and message["role"] != "assistant":
+    role = message["role"] = _SYNONYMS.get(str(message.get("role")), message.get("role"))
+    if role not in _ROLES:
+        raise RequestError(f"{where} has the role {role!r:.80}; expected system, user, assistant or tool.")
+    strict = last and role == "user"
+    if "content" not in message and (strict or "text" in message):
         raise RequestError(f"{where} has no content.")
-    message["content"] = _text(message.get("content", ""), f"{where}.content")
+    message["content"], thought = _content(message.get("content", ""), f"{where}.content", strict)
+    if strict and (half := _SURROGATE.search(message["content"])):
+        raise RequestError(
+            f"{where} holds a lone surrogate (U+{ord(half[0]):04X}), which is not a character. "
+            "It was probably cut inside an emoji, or read with the wrong encoding."
+        )
 
-    if reasoning := message.pop("reasoning_content", None) or message.pop("reasoning", None):
-        message["reasoning_content"] = _text(reasoning, f"{where}.reasoning")
-    message.pop("reasoning", None)
+    given = message.pop("reasoning_content", None), message.pop("reasoning", None)
+    if reasoning := "".join(_content(given[0] or given[1] or thought, f"{where}.reasoning", False)):
+        message["reasoning_content"] = reasoning
 
     # Some templates ask only whether the key is there, so an empty list must go.
-    if calls := message.pop("tool_calls", None):
-        if not isinstance(calls, list | tuple):
-            raise RequestError(f"{where}.tool_calls must be a list.")
+    if calls := message.pop("tool_calls", None) or message.pop("function_call", None):
+        calls = calls if isinstance(calls, list | tuple) else [calls]
         message["tool_calls"] = [_call(call, f"{where}.tool_calls[{n}]") for n, call in enumerate(calls)]
     return message
 
 
-def _text(content: object, where: str) -> str:
+def _content(content: Any, where: str, strict: bool) -> tuple[str, str]:
+    """Its text, and that of any parts that hold thinking."""
     if isinstance(content, str):
-        return content
-    if not isinstance(content, list | tuple):
-        raise RequestError(f"{where} must be a string or a list of text parts, not {type(content).__name__}.")
-    texts = []
-    for n, item in enumerate(content):
+        return content, ""
+    parts = [content] if isinstance(content, Mapping) and not strict else content
+    if not isinstance(parts, list | tuple):
+        if strict:
+            raise RequestError(f"{where} must be a string or a list of text parts, not {type(content).__name__}.")
+        return _as_json(content), ""
+    texts, thoughts = [], []
+    for n, item in enumerate(parts):
+        if not (strict or _is_part(item)):
+            return _as_json(content), ""  # a tool's result, as the tool gave it
         part = {"text": item} if isinstance(item, str) else _fields(item, f"{where}[{n}]")
-        kind = part.get("type", "text" if "text" in part else next(iter(part), "text"))
-        if kind not in ("text", "input_text", "output_text"):
-            raise RequestError(f"{where}[{n}] is of type {kind!r}, but qwlab runs text only.")
-        if not isinstance(part.get("text"), str):
-            raise RequestError(f"{where}[{n}] needs a string as its 'text'.")
-        texts.append(part["text"])
-    return "".join(texts)
+        kind = str(part.get("type", "text" if "text" in part else next(iter(part), "text")))
+        if kind in _TEXT_PARTS:
+            if not isinstance(text := part.get(_TEXT_PARTS[kind]), str) and strict:
+                raise RequestError(f"{where}[{n}] needs a string as its 'text'.")
+            texts.append(str(text or ""))
+        elif strict:
+            raise RequestError(f"{where}[{n}] is of type {kind!r:.80}, but qwlab runs text only.")
+        elif kind in _THINKING_PARTS:
+            thoughts.append(str(part.get("thinking") or part.get("text") or ""))
+        else:
+            texts.append(f"[{kind[:80]}: left out, not text]")
+    return "".join(texts), "".join(thoughts)
+
+
+def _is_part(item: Any) -> bool:
+    if not isinstance(item, Mapping):
+        return isinstance(item, str) or hasattr(item, "model_dump")
+    kind = str(item.get("type", "text" if item.keys() == {"text"} else ""))
+    return kind in _TEXT_PARTS or kind in _THINKING_PARTS or bool(re.search("image|audio|video|file|document", kind))
 
 
 def _call(item: object, where: str) -> dict[str, Any]:
     call = _fields(item, where)
-    function = _function(call, where)
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments)
-        except (ValueError, RecursionError) as error:
-            raise RequestError(f"The arguments of {where} are not valid JSON: {error}.") from None
-    if not isinstance(arguments, Mapping):
-        raise RequestError(f"The arguments of {where} must be a JSON object.")
+    function = _fields(call.get("function") or call.get("custom") or call, f"{where}.function")
+    arguments = _decoded(function.get("arguments") or function.get("input")) or {}
+    if not isinstance(arguments, Mapping):  # such as JSON that the length limit cut off
+        arguments = {"input": arguments}
     kept = {"id": call["id"]} if "id" in call else {}
-    return kept | {"type": "function", "function": {"name": function["name"], "arguments": dict(arguments)}}
+    name = str(function.get("name", ""))
+    return kept | {"type": "function", "function": {"name": name, "arguments": dict(arguments)}}
+
+
+def _decoded(value: Any) -> Any:
+    """What it spells, if it is JSON text. Some clients encode it twice."""
+    with suppress(ValueError, RecursionError):
+        for _ in range(2):
+            value = json.loads(value.strip() or "null", strict=False) if isinstance(value, str) else value
+    return value
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)

@@ -3,6 +3,7 @@
 import codecs
 from collections.abc import Iterable, Sequence
 
+from qwlab.text.tags import marked, plain
 from qwlab.text.tokenizer import Tokenizer
 
 
@@ -22,10 +23,10 @@ class TextStream:
     """One reply's text. No `stop` is empty. `context`, the prompt's end, decides whether a leading space is kept."""
 
     def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = (), context: Sequence[int] = ()) -> None:
-        self.stopped = False
+        self.stopped, self.stop_string = False, ""
         self._tokenizer = tokenizer
         self._stop = stop
-        self._first = not any(tokenizer.has_text(token, skip_special_tokens=True) for token in reversed(context))
+        self._first = not any(map(tokenizer.is_shown, reversed(context)))
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
 
@@ -38,18 +39,20 @@ class TextStream:
         self.push(token)
         return self.stopped
 
-    def extend(self, tokens: Sequence[int]) -> str:
-        """As `push` for each of them."""
+    def extend(self, tokens: Sequence[int], tag: str = "") -> str:
+        """As `push` for each of them. `tag` says that the last is that tag's own token, and has it marked."""
         if self.stopped:
             return ""
         head = b""
         if self._first:
-            shown = (n for n, token in enumerate(tokens) if self._tokenizer.has_text(token, skip_special_tokens=True))
+            shown = (n for n, token in enumerate(tokens) if self._tokenizer.is_shown(token))
             if (index := next(shown, None)) is None:
                 return ""
             head, tokens = self._tokenizer.token_bytes(tokens[index], first=True), tokens[index + 1 :]
             self._first = False
         text = self._utf8.decode(head + self._tokenizer.reply_bytes(tokens))
+        if tag and text.endswith(tag):
+            text = text.removesuffix(tag) + marked(tag)
         return self._release(text, final=False) if self._stop else text
 
     def finish(self) -> str:
@@ -58,11 +61,12 @@ class TextStream:
 
     def _release(self, new: str, *, final: bool) -> str:
         text = self._held + new
+        letters = plain(text)
         # The stop that is complete first wins, so the result does not depend on how the text fell into tokens.
-        matches = [(start + len(stop), start) for stop in self._stop if (start := text.find(stop)) >= 0]
+        matches = [(start + len(stop), start, stop) for stop in self._stop if (start := letters.find(stop)) >= 0]
         if matches:
-            self.stopped = True
-            return text[: min(matches)[1]]
-        cut = len(text) if final else unfinished(text, self._stop)
+            self.stopped, (_, start, self.stop_string) = True, min(matches)
+            return text[:start]
+        cut = len(text) if final else unfinished(letters, self._stop)
         self._held = text[cut:]
         return text[:cut]

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, SupportsIndex
 
 from qwlab.errors import CheckpointError, RequestError
+from qwlab.text.tags import TAGS
 from qwlab.textfile import parse_json, read_text
 
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
@@ -57,7 +58,12 @@ class Tokenizer:
                 f"The text holds a lone surrogate (U+{ord(text[error.start]):04X}), which is not a character. "
                 "It was probably cut inside an emoji, or read with the wrong encoding."
             ) from None
-        return self._backend.encode(text, add_special_tokens=add_special_tokens)
+        # Unlike `encode`, this lets other threads run meanwhile.
+        return self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0]
+
+    def encode_as_text(self, text: str) -> list[int]:
+        """The ids of `text`, in which any of the `markers` is spelt out with ordinary tokens."""
+        return list(self._markerless.encode_batch([text], add_special_tokens=False)[0].ids)
 
     def decode(self, ids: Iterable[SupportsIndex] | SupportsIndex, skip_special_tokens: bool = False) -> str:
         """The text of `ids`. A model's head is often wider than its vocabulary, and the spare ids give nothing."""
@@ -72,6 +78,10 @@ class Tokenizer:
     def has_text(self, token: int, skip_special_tokens: bool = False) -> bool:
         known = 0 <= token < 2**32 and self._backend.id_to_token(token) is not None
         return known and not (skip_special_tokens and token in self._special_ids)
+
+    def is_shown(self, token: int) -> bool:
+        """Whether it adds to a reply's text. Special tokens do not, except tags, which some tokenizers flag so."""
+        return self.has_text(token, skip_special_tokens=token not in self.tag_tokens)
 
     def token_bytes(self, token: int, *, first: bool = False) -> bytes:
         """What a token that `has_text` adds to the text's UTF-8. The `first` may lose a leading space."""
@@ -90,12 +100,30 @@ class Tokenizer:
         """What these add to a reply that has begun. Special tokens and spare ids add nothing."""
         spelt = self._spelt
         for token in set(tokens).difference(spelt):
-            spelt[token] = self.token_bytes(token) if self.has_text(token, skip_special_tokens=True) else b""
+            spelt[token] = self.token_bytes(token) if self.is_shown(token) else b""
         return b"".join(map(spelt.__getitem__, tokens))
 
     def spellings(self, size: int) -> list[bytes]:
         """`reply_bytes` of each id below `size`."""
-        return [self.token_bytes(token) if self.has_text(token, True) else b"" for token in range(size)]
+        return [self.token_bytes(token) if self.is_shown(token) else b"" for token in range(size)]
+
+    @cached_property
+    def tag_tokens(self) -> dict[int, str]:
+        """The tags of thinking and calls that have a token of their own, by id."""
+        added = self._backend.get_added_tokens_decoder()
+        return {token: entry.content for token, entry in added.items() if entry.content in TAGS}
+
+    @cached_property
+    def markers(self) -> dict[int, str]:
+        """The added tokens that give a prompt its structure: special ones, and tags that a chat template writes."""
+        templates = "".join([*self.chat_templates.values(), *TAGS])
+        return {
+            token: text
+            for token, entry in self._backend.get_added_tokens_decoder().items()
+            if len(text := entry.content) > 1
+            and not text.isspace()
+            and (token in self._special_ids or (text[0] in "<[" and text in templates))
+        }
 
     @cached_property
     def eos_ids(self) -> tuple[int, ...]:
@@ -155,6 +183,23 @@ class Tokenizer:
         backend.no_truncation()
         backend.no_padding()
         return backend
+
+    @cached_property
+    def _markerless(self) -> Any:
+        """A twin that does not look for the markers. It shares the vocabulary, so it is quick to make."""
+        from tokenizers import AddedToken, Tokenizer
+
+        backend = self._backend
+        twin = Tokenizer(backend.model)
+        twin.normalizer, twin.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+        twin.add_tokens(
+            [
+                AddedToken(entry.content, special=True) if token in self.markers else entry
+                for token, entry in sorted(backend.get_added_tokens_decoder().items())
+            ]
+        )
+        twin.encode_special_tokens = True
+        return twin
 
     def _load_json(self) -> Any:
         import tokenizers

@@ -1,27 +1,78 @@
 """The types that a tool's schema declares for its parameters, and a model's text as a value of one of them."""
 
 import ast
+import itertools
 import json
 import warnings
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+MOST_VARIANTS = 128  # unions multiply, and a `$ref` may lead back to itself
 
 _JSON = json.JSONDecoder(strict=False)  # Models write raw line breaks inside strings.
 _TYPE_OF = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 
 
-def schemas_of(schema: Mapping[str, Any], key: str) -> list[Mapping[str, Any]]:
-    """A parameter's own schema, then those that it refers to or is a union of."""
-    nodes, pending, followed = [], [_at(schema, ["properties", key])], set()
+class Variant(NamedTuple):
+    """One form that a tool's arguments may take."""
+
+    properties: dict[str, Any]
+    required: frozenset[str]
+
+
+def variants_of(schema: Mapping[str, Any]) -> list[Variant]:
+    """The parameters, through any `$ref`, `allOf`, `anyOf` and `oneOf` at the top of the schema."""
+    visits = itertools.count()
+
+    def expand(node: Any) -> list[Variant]:
+        if not isinstance(node, Mapping) or next(visits) > MOST_VARIANTS:
+            return [Variant({}, frozenset())]
+        required = frozenset(key for key in _items(node.get("required")) if isinstance(key, str))
+        properties = node.get("properties")
+        found = [Variant(dict(properties) if isinstance(properties, Mapping) else {}, required)]
+        choices = [
+            _items(node.get("anyOf")),
+            _items(node.get("oneOf")),
+            *([part] for part in _items(node.get("allOf"))),
+        ]
+        for options in filter(None, [*choices, _items(_referred(schema, node))][:MOST_VARIANTS]):
+            more = [variant for option in options[:MOST_VARIANTS] for variant in expand(option)]
+            pairs = itertools.islice(itertools.product(found, more), MOST_VARIANTS)
+            found = [_both(*pair) for pair in pairs]
+        return found
+
+    return expand(schema)
+
+
+def _both(one: Variant, other: Variant) -> Variant:
+    shared = one.properties.keys() & other.properties.keys()
+    joined = {key: {"allOf": [one.properties[key], other.properties[key]]} for key in shared}
+    return Variant(one.properties | other.properties | joined, one.required | other.required)
+
+
+def types_of(schema: Mapping[str, Any], variants: list[Variant], values: Mapping[str, Any]) -> dict[str, set[str]]:
+    """The JSON types that each of a call's arguments may have, in the variants that the call fits."""
+
+    def fits(variant: Variant) -> bool:
+        tags = {key: listed_values(node) for key, node in variant.properties.items() if isinstance(node, Mapping)}
+        strings = {key: listed for key, listed in tags.items() if listed and isinstance(listed[0], str)}
+        return variant.required <= values.keys() and all(values[key] in strings[key] for key in values.keys() & strings)
+
+    fitting = (list(filter(fits, variants)) if len(variants) > 1 else []) or variants
+    return {key: declared_types(schema, {"anyOf": [each.properties.get(key) for each in fitting]}) for key in values}
+
+
+def schemas_of(schema: Mapping[str, Any], own: Any) -> list[Mapping[str, Any]]:
+    """A parameter's `own` schema, then those that it refers to or is a union of."""
+    nodes, pending, followed = [], [own], set()
     while pending:
-        if not isinstance(node := pending.pop(), Mapping):
-            continue
-        nodes.append(node)
-        pending += [option for word in ("anyOf", "oneOf", "allOf") for option in _items(node.get(word))]
-        if isinstance(reference := node.get("$ref"), str) and reference not in followed:
-            followed.add(reference)
-            pending.append(_at(schema, reference.split("/")[1:]))
+        if isinstance(node := pending.pop(), Mapping) and id(node) not in followed:
+            followed.add(id(node))
+            nodes.append(node)
+            pending += [option for word in ("anyOf", "oneOf", "allOf") for option in _items(node.get(word))]
+            pending.append(_referred(schema, node))
     return nodes
 
 
@@ -29,19 +80,25 @@ def listed_values(node: Mapping[str, Any]) -> list[Any]:
     return [node["const"]] if "const" in node else _items(node.get("enum"))
 
 
-def declared_types(schema: Mapping[str, Any], key: str) -> set[str]:
+def declared_types(schema: Mapping[str, Any], own: Any) -> set[str]:
     """The JSON types that a parameter may have; empty if the schema does not say."""
     types: set[str] = set()
-    for node in schemas_of(schema, key):
+    for node in schemas_of(schema, own):
         declared, listed = _items(node.get("type")), listed_values(node)
         types.update(map(str, declared) if declared else (_TYPE_OF.get(type(item), "null") for item in listed))
     return types
 
 
-def _at(node: Any, path: Iterable[str]) -> Any:
-    for key in path:
-        node = node.get(key) if isinstance(node, Mapping) else None
-    return node
+def _referred(schema: Mapping[str, Any], node: Mapping[str, Any]) -> Any:
+    if not isinstance(reference := node.get("$ref"), str) or not reference.startswith("#"):
+        return None
+    found: Any = schema
+    for key in reference.split("/")[1:]:
+        key = unquote(key).replace("~1", "/").replace("~0", "~")
+        if isinstance(found, list):
+            found = {str(index): item for index, item in enumerate(found)}
+        found = found.get(key) if isinstance(found, Mapping) else None
+    return found
 
 
 def _items(value: Any) -> list[Any]:

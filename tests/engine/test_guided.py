@@ -123,6 +123,7 @@ def test_a_run_preempted_while_thinking_gets_its_mask_again(talker, overlap):
 def test_a_closing_tag_in_pieces_does_not_run_into_the_answer(talker, overlap, tmp_path):
     path = next(tmp_path.glob("*/tokenizer.json"))
     saved = json.loads(path.read_text())
+    saved["added_tokens"][-1]["content"] = "</other>"  # so that only pieces can spell the tag
     saved["added_tokens"].append(saved["added_tokens"][-1] | {"id": 261, "content": ">So"})
     path.write_text(json.dumps(saved))
     engine = talker(OPENS)

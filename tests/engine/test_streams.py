@@ -50,7 +50,7 @@ def test_the_pieces_join_to_the_whole_reply(start, copy_of, said, options, reaso
     (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE.replace("assistant\n", "assistant\n<think>\n"))
     engine = start(folder, worker=FakeWorker)
     prompt = render_chat(engine.tokenizer, chat, thinking=options["thinking"]).tokens
-    script(engine, len(prompt), [*said.encode(), TURN_END])
+    script(engine, len(prompt), [*engine.tokenizer.encode(said), TURN_END])
     whole, pieces = engine.chat(chat, **options), list(engine.stream(chat, **options))
     assert (whole.reasoning, whole.text, whole.finish_reason) == (reasoning, text, reason)
     assert ("".join(p.reasoning for p in pieces), "".join(p.text for p in pieces)) == (reasoning, text)

@@ -5,7 +5,9 @@ from types import SimpleNamespace
 import pytest
 
 from qwlab.lab.tiny import make_tiny
-from tests.server.helpers import TEMPLATE, VOCAB, client_of, open_scripted
+from qwlab.server.protocol import log_once
+from tests.server.helpers import TEMPLATE, VOCAB, anthropic_of, client_of, open_scripted
+from tests.support.agents import make_agentic, templates
 from tests.support.engines import HYBRID, assert_idle
 
 
@@ -25,17 +27,20 @@ def own_folder(folder, tmp_path):
 def serve(folder, caplog):
     """Starts servers, and ends by checking that nothing leaked and that no error was logged."""
     started = []
+    log_once.cache_clear()
 
     def serve(model=folder, *, settings=None, **options):
         engine, worker = open_scripted(model, **{"max_sequence_length": 4096} | (settings or {}))
         server = engine.serve(port=0, **options)
         client = client_of(server.base_url, options.get("api_key", "none"))
         started.append(SimpleNamespace(engine=engine, worker=worker, server=server, port=server.port, client=client))
+        started[-1].claude = anthropic_of(server.url, options.get("api_key", "none"))
         return started[-1]
 
     yield serve
     for each in started:
         each.client.close()
+        each.claude.close()
         each.server.close()
         if each.engine.status().state == "ready":
             assert_idle(each.engine)
@@ -46,3 +51,8 @@ def serve(folder, caplog):
 @pytest.fixture
 def served(serve):
     return serve()
+
+
+@pytest.fixture(params=["strict", "Qwen3.5"])
+def agentic(serve, own_folder, request):
+    return serve(make_agentic(own_folder, templates(request)))

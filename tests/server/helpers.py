@@ -5,6 +5,7 @@ import json
 import time
 from collections import deque
 
+import anthropic
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -13,7 +14,7 @@ from tests.support.engines import loop_of, open_engine
 from tests.support.fake import FakeWorker
 
 VOCAB = 2048
-CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+CHAT, TEXT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
 TEMPLATE = (
     "{% if tools %}<|im_start|>system\n{% for tool in tools %}{{ tool.function.name }}\n{% endfor %}"
     "Call as <tool_call>\n<function=NAME>\n<parameter=KEY>\nVALUE\n</parameter>\n</function>\n</tool_call><|im_end|>\n"
@@ -39,12 +40,12 @@ class Scripted(FakeWorker):
 
     def __init__(self, spec, plan):
         super().__init__(spec, plan)
-        self.replies, self.prompts, self.scripts = deque(), [], {}
+        self.replies, self.prompts, self.prompt_ids, self.scripts = deque(), [], [], {}
         self.before_step = lambda step: None
 
     def say(self, *replies):
         for reply in replies:
-            self.replies.append([*(reply.encode() if isinstance(reply, str) else reply), TURN_END])
+            self.replies.append([*(self.tokenizer.encode(reply) if isinstance(reply, str) else reply), TURN_END])
 
     def submit(self, step, eager=None):
         self.before_step(step)
@@ -53,14 +54,15 @@ class Scripted(FakeWorker):
     def _run(self, row):
         if row.seating:
             run = next(run for run in self.loop.scheduler.running if run.seat == row.seat)
-            self.prompts.append(self.tokenizer.decode(run.sequence.tokens[: run.start]))
+            self.prompt_ids.append(run.sequence.tokens[: run.start])
+            self.prompts.append(self.tokenizer.decode(self.prompt_ids[-1]))
             self.scripts[row.seat] = dict(enumerate(self.replies.popleft() if self.replies else (), run.start))
         self.script = self.scripts[row.seat]
         return super()._run(row)
 
 
-def open_scripted(folder, **settings):
-    engine = open_engine(folder, overlap=True, worker=Scripted, **{"max_num_seqs": 8} | settings)
+def open_scripted(folder, worker=Scripted, **settings):
+    engine = open_engine(folder, overlap=True, worker=worker, **{"max_num_seqs": 8} | settings)
     worker = loop_of(engine).worker
     worker.loop, worker.tokenizer = loop_of(engine), engine.tokenizer
     return engine, worker
@@ -75,6 +77,10 @@ def until(condition):
 
 def client_of(base_url, api_key="none"):
     return openai.OpenAI(base_url=base_url, api_key=api_key, max_retries=0, timeout=120)
+
+
+def anthropic_of(url, api_key="none"):
+    return anthropic.Anthropic(base_url=url, api_key=api_key, max_retries=0, timeout=120)
 
 
 def send(port, path, body=None, headers=None, method=None):
@@ -110,6 +116,14 @@ def events(text):
     *lines, last, nothing = text.split("\n\n")
     assert (last, nothing) == ("data: [DONE]", "")
     return [json.loads(line.removeprefix("data: ")) for line in lines]
+
+
+def named_events(text):
+    """Of the Responses and Messages APIs, whose events each have a name that is also their type."""
+    pairs = [block.split("\n") for block in text.removesuffix("\n\n").split("\n\n")]
+    found = [json.loads(data.removeprefix("data: ")) for _, data in pairs]
+    assert [name for name, _ in pairs] == [f"event: {event['type']}" for event in found]
+    return found
 
 
 def metric(port, name, **labels):

@@ -8,8 +8,24 @@ import openai
 import pytest
 
 from qwlab import ConfigError
-from qwlab.server.protocol import _CHAT, _TEXT, MAX_BODY_BYTES, MAX_DEPTH
-from tests.server.helpers import CHAT, TEXT, VOCAB, ask, client_of, metric, read, refusal, send, until
+from qwlab.server.apis.completions import ChatCompletionBody, TextCompletionBody
+from qwlab.server.apis.messages import MessagesBody
+from qwlab.server.apis.responses import ResponsesBody
+from qwlab.server.protocol import MAX_BODY_BYTES, MAX_DEPTH, SAME_NAME
+from tests.server.helpers import (
+    CHAT,
+    MESSAGES,
+    RESPONSES,
+    TEXT,
+    VOCAB,
+    ask,
+    client_of,
+    metric,
+    read,
+    refusal,
+    send,
+    until,
+)
 from tests.support.engines import open_engine, user
 from tests.support.fake import IdleWorker
 
@@ -40,7 +56,6 @@ BAD = [
     (TEXT, GOOD | {"logprobs": 1000}, "logprobs"),
     (TEXT, GOOD | {"logit_bias": {"a": 1}}, "logit_bias"),
     (TEXT, GOOD | {"stop": ["a"] * 100}, "stop"),
-    (TEXT, GOOD | {"temprature": 1}, "Did you mean temperature?"),
     (TEXT, GOOD | {"best_of": 2}, "best_of"),
     (TEXT, HELLO, "/v1/chat/completions"),
     (CHAT, {"messages": []}, "messages"),
@@ -48,7 +63,7 @@ BAD = [
     (CHAT, {"messages": [user(PICTURE)]}, "text only"),
     (CHAT, HELLO | {"top_logprobs": 2}, "logprobs"),
     (CHAT, HELLO | {"tools": [{"type": "mcp", "server_label": "mine"}]}, "only 'function'"),
-    (CHAT, HELLO | {"mcpServers": {}}, "not supported"),
+    (CHAT, HELLO | {"guided_json": {"type": "object"}}, "Use response_format"),
     (CHAT, HELLO | {"chat_template_kwargs": {"chat_template": "x"}}, "chat_template"),
     (CHAT, HELLO | {"response_format": {"type": "yaml"}}, "response_format"),
 ]
@@ -68,8 +83,13 @@ def test_a_bad_request_is_told_what_is_wrong_and_runs_nothing(served):
 def test_no_value_of_any_field_fails_the_server(served):
     values = [True, -1, 1.5, 10**30, "", "\ud800", [], [None], [[]], [{}], {}, {"type": []}, {"function": 1}]
     values += [{"type": "function", "function": {"name": []}}, {"type": "json_schema", "json_schema": {"schema": 1}}]
-    for path, good, names in (TEXT, GOOD | {"logprobs": 1}, _TEXT), (CHAT, HELLO, _CHAT):
-        for name in names:
+    for path, good, body in [
+        (TEXT, GOOD | {"logprobs": 1}, TextCompletionBody),
+        (CHAT, HELLO, ChatCompletionBody),
+        (MESSAGES, HELLO, MessagesBody),
+        (RESPONSES, {"input": "Hi", "max_output_tokens": 2}, ResponsesBody),
+    ]:
+        for name in [*body.model_fields, *body.REFUSED, *SAME_NAME, "metadata"]:
             for value in values:
                 served.worker.replies.clear()
                 served.worker.say("ok")

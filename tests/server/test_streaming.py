@@ -38,6 +38,8 @@ def splits(folder, data):
     """`data` byte by byte, and as two tokens cut at every place. They are added to the folder's vocabulary."""
     tokenizer, spelling = json.loads((folder / "tokenizer.json").read_bytes()), bytes_to_unicode()
     words = tokenizer["model"]["vocab"]
+    # Without tokens of their own, the tags count however they are spelt.
+    tokenizer["added_tokens"] = [added for added in tokenizer["added_tokens"] if added["special"]]
     words |= {added["content"]: added["id"] for added in tokenizer["added_tokens"]}
     found = [list(data)]
     for cut in range(len(data)):

@@ -141,8 +141,6 @@ def test_calls_and_results_reach_a_template_that_wants_observations(with_templat
         ([USER | {"content": 3}], {}, "must be a string"),
         ([USER | {"content": [{"type": "image_url", "image_url": {}}]}], {}, "'image_url', but qwlab runs text only"),
         ([USER | {"content": "\ud83e"}], {}, "surrogate"),
-        ([USER, calling("{")], {}, "not valid JSON"),
-        ([USER, calling("[1]")], {}, "JSON object"),
         ([USER], {"tools": [{"type": "function"}]}, "function name"),
         ([USER], {"tools": TOOLS}, "no place for tools"),
         ([USER], {"thinking": "no"}, "thinking"),
@@ -152,11 +150,6 @@ def test_calls_and_results_reach_a_template_that_wants_observations(with_templat
 def test_a_bad_request_names_its_cause(smol, messages, options, cause):
     with pytest.raises(RequestError, match=cause):
         render_chat(smol, messages, **options)
-
-
-def test_a_templates_own_complaint_is_passed_on(qwen):
-    with pytest.raises(RequestError, match="System message must be at the beginning"):
-        render_chat(qwen, [USER, SYSTEM])
 
 
 def test_a_checkpoint_without_a_template_says_so(tmp_path):

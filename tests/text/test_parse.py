@@ -1,8 +1,11 @@
 import json
 import random
+import time
 
 import pytest
 
+from qwlab.text import parse as parsing
+from qwlab.text import tool_formats
 from qwlab.text.parse import ReplyParser
 
 SCHEMA = {
@@ -26,17 +29,17 @@ def xml_call(**values):
     return f"<tool_call>\n<function=run>\n{inside}</function>\n</tool_call>"
 
 
-def run(pieces, thinking_open, tools):
+def run(pieces, thinking_open, tools, turn_ended=False):
     parser = ReplyParser(thinking_open=thinking_open, tools=tools)
-    reasoning, content = zip(*map(parser.push, pieces), parser.finish(), strict=True)
+    reasoning, content = zip(*map(parser.push, pieces), parser.finish(turn_ended=turn_ended), strict=True)
     return "".join(reasoning), "".join(content), [call["function"]["arguments"] for call in parser.tool_calls]
 
 
-def parse(text, thinking_open=False, tools=TOOLS):
+def parse(text, thinking_open=False, tools=TOOLS, turn_ended=False):
     """Reasoning, content and each call's arguments, which must be the same however the text is cut."""
-    whole = run([text], thinking_open, tools)
+    whole = run([text], thinking_open, tools, turn_ended)
     for pieces in [list(text), *([text[:cut], text[cut:]] for cut in range(len(text)))]:
-        assert run(pieces, thinking_open, tools) == whole, pieces
+        assert run(pieces, thinking_open, tools, turn_ended) == whole, pieces
     return whole[0], whole[1], [json.loads(arguments) for arguments in whole[2]]
 
 
@@ -153,9 +156,104 @@ def test_what_is_not_a_call_comes_back_as_content(text):
 def test_random_replies_lose_no_words_however_they_are_cut():
     rng, calls = random.Random(0), 0
     parts = ["<think>", "</think>", "<tool_call>", "</tool_call>", "\n", " ", "<", "§", "run", "{}", JSON_CALL]
-    for _ in range(300):
+    parts += ["<function=run>", "\n<parameter=s>\n", "</parameter>", "</function>", xml_call(s="§")]
+    for _ in range(200):
         text = "".join(rng.choices(parts, k=rng.randrange(8)))
-        reasoning, content, found = parse(text, thinking_open=rng.random() < 0.3)
-        assert (reasoning + content).count("§") == text.count("§")
+        reasoning, content, found = parse(text, thinking_open=rng.random() < 0.3, turn_ended=rng.random() < 0.7)
+        assert f"{reasoning}{content}{found}".count("§") == text.count("§")
         calls += len(found)
     assert calls > 20
+
+
+TWO = xml_call(s="a\n", i=1)
+BOTH = {"s": "a\n", "i": 1}
+
+
+def without(text, part, nth=0):
+    pieces = text.split(part)
+    return part.join(pieces[: nth + 1]) + part.join(pieces[nth + 1 :])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(without(TWO, part) for part in ("<tool_call>\n", "\n</tool_call>", "</function>\n")),
+        *(without(TWO, "</parameter>\n", nth) for nth in (0, 1)),
+        f"<tool_call>\n{json.dumps({'name': 'run', 'arguments': BOTH})}",
+        f"{json.dumps({'name': 'run', 'arguments': BOTH})}\n</tool_call>",
+    ],
+)
+def test_a_call_that_lacks_one_tag_is_a_call_if_the_turn_ended(text):
+    assert parse(text, turn_ended=True) == ("", "", [BOTH])
+    assert parse(f"So.\n\n{text}\n{TWO}\n{text}\n", turn_ended=True) == ("", "So.", [BOTH] * 3)
+    assert parse(f"Hm.\n{text}", thinking_open=True, turn_ended=True) == ("Hm.", "", [BOTH])
+    assert parse(f"So.\n{text}") == ("", f"So.\n{text}", [])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Wrap it in <tool_call> and </tool_call>.",
+        "It begins with <tool_call>\n<function=run>",
+        "<function=run>\n</function>",
+        "Write <function=run></function></tool_call>",
+        f"```\n{without(TWO, '<tool_call>')}\n```",
+        f"{without(TWO, '</tool_call>')} is how it looks.",
+        TWO[: TWO.index("</function>")],
+        xml_call(s="a", i=1).replace("=i>", "=s>"),
+        'So:\n{"name": "run", "arguments": {}}',
+    ],
+)
+def test_prose_about_calls_stays_prose(text):
+    assert parse(text, turn_ended=True) == ("", text, [])
+
+
+def test_an_argument_may_quote_a_whole_call():
+    quoted = f"Like this:\n{xml_call(i=2, x=3)}\nand so on."
+    assert parse(xml_call(s=quoted, i=1), turn_ended=True) == ("", "", [{"s": quoted, "i": 1}])
+
+
+@pytest.mark.parametrize(
+    ("text", "reasoning", "content", "calls"),
+    [
+        (f"Hm.\n{TWO}\n{TWO}\n", "Hm.", "", 2),
+        (f"{TWO}\nNo.\n{TWO}", f"{TWO}\nNo.", "", 1),
+        (f"{TWO}\nNo.", f"{TWO}\nNo.", "", 0),
+        (f"Hm.\n{TWO}\n</think>\n\nNo.", f"Hm.\n{TWO}", "No.", 0),
+        (f"{TWO}</think>", TWO, "", 0),
+    ],
+)
+def test_a_call_made_while_thinking_runs_only_if_it_ends_the_turn(text, reasoning, content, calls):
+    assert parse(text, thinking_open=True, turn_ended=True) == (reasoning, content, [BOTH] * calls)
+    assert parse(text, thinking_open=True)[2] == []
+
+
+def test_a_union_is_typed_by_the_variant_that_the_call_fits():
+    variants = [{"properties": {"by": {"const": by}, "id": {"type": by}}} for by in ("string", "integer")]
+    tools = [{"name": "run", "parameters": {"oneOf": variants}}]
+    assert [parse(xml_call(by=by, id=7), tools=tools)[2][0]["id"] for by in ("string", "integer")] == ["7", 7]
+
+
+@pytest.mark.parametrize("thinking_open", [False, True])
+@pytest.mark.parametrize(
+    ("opening", "loop"),
+    [
+        ("", TWO.replace("run", "walk")),
+        ("", JSON_CALL.replace("run", "walk")),
+        ("", JSON_CALL.replace("}}", "}")),
+        ("", TWO[:-30]),
+        ("", "<tool_call>"),
+        *((opening, "\n" * 9) for opening in ("", "a", "run", "<tool_call>", TWO[:45], TWO, '{"name"')),
+    ],
+)
+def test_a_reply_that_loops_is_parsed_in_linear_time(monkeypatch, opening, loop, thinking_open):
+    parsed, real = [], tool_formats.parse_tagged
+    for module in parsing, tool_formats:
+        monkeypatch.setattr(
+            module, "parse_tagged", lambda body, *a, **k: parsed.append(len(body)) or real(body, *a, **k)
+        )
+    pieces = [opening, *[loop[at : at + 9] for at in range(0, len(loop), 9)] * (100_000 // len(loop))]
+    start = time.process_time()
+    reasoning, content, calls = run(pieces, thinking_open, TOOLS, turn_ended=True)
+    assert sum(parsed) < 40 * 100_000 and time.process_time() - start < 10
+    assert calls or (reasoning + content).strip() == "".join(pieces).strip()

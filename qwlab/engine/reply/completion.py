@@ -1,5 +1,7 @@
 """A run's tokens as the user gets them: pieces of text, and a Completion."""
 
+import copy
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -46,6 +48,7 @@ class Usage(NamedTuple):
     prompt: int
     cached: int
     completion: int
+    reasoning: int = 0  # of the completion
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,7 @@ class Piece:
     prompt_logprobs: list[float] | None = field(default=None, repr=False)  # these two come with the first piece
     prompt_top_logprobs: list[dict[int, float]] | None = field(default=None, repr=False)
     usage: Usage | None = field(default=None, repr=False)
+    stop: str | None = field(default=None, repr=False)  # the stop string that ended the reply
 
 
 class Reply:
@@ -75,6 +79,8 @@ class Reply:
         self.tokens: list[int] = []
         self._calls_given = 0
         self.ended = False
+        if parser and parser.one_call:
+            run.ends_at = _ends_at_a_call(text_stream(run, tokenizer), copy.deepcopy(parser))
 
     def has_news(self) -> bool:
         run = self.run
@@ -86,13 +92,8 @@ class Reply:
         ending = run.finish_reason is not None and not self.ended  # asked first, as a step may be adding tokens
         tokens = run.sequence.tokens[run.start + seen : run.limit]
         self.tokens += tokens
-        text = reasoning = ""
-        if self._text:
-            text = self._text.extend(tokens[:-1] if tokens and tokens[-1] in stop_ids else tokens)
-            text += self._text.finish() if ending else ""
-        if self._parser:
-            pairs = [self._parser.push(text), *([self._parser.finish()] if ending else [])]
-            reasoning, text = ("".join(halves) for halves in zip(*pairs, strict=True))
+        said = tokens[:-1] if tokens and tokens[-1] in stop_ids else tokens
+        reasoning, text = self._spell(said, ending)
         self.ended |= ending
         self._content.append(text)
         self._reasoning.append(reasoning)
@@ -105,8 +106,10 @@ class Reply:
         if self._parser and (calls := self._parser.tool_calls[self._calls_given :]):
             extras["tool_calls"], self._calls_given = calls, self._calls_given + len(calls)
         if ending:
-            usage = Usage(run.start, run.cached_tokens, len(self.tokens))
-            extras |= {"finish_reason": self._finish_reason(), "usage": usage}
+            thought = self._parser.reasoning_tokens if self._parser else 0
+            usage = Usage(run.start, run.cached_tokens, len(self.tokens), thought)
+            stop = self._text.stop_string if self._text and self._text.stopped else None
+            extras |= {"finish_reason": self._finish_reason(), "usage": usage, "stop": stop}
         return Piece(text, reasoning, tokens, **extras)
 
     def completion(self) -> Completion:
@@ -130,6 +133,19 @@ class Reply:
             probes=run.recorder.readings(run.sequence.tokens) if run.recorder else None,
         )
 
+    def _spell(self, tokens: list[int], ending: bool) -> tuple[str, str]:
+        """The new reasoning and the new text."""
+        stream, parser = self._text, self._parser
+        if not stream:
+            return "", ""
+        if not parser:
+            return "", stream.extend(tokens) + (stream.finish() if ending else "")
+        reasoning, text = parser.read(stream, tokens)
+        if not ending:
+            return reasoning, text
+        rest = parser.finish(stream.finish(), turn_ended=self.run.finish_reason == "stop" and not stream.stopped)
+        return reasoning + rest[0], text + rest[1]
+
     def _finish_reason(self) -> str:
         reason = self.run.finish_reason
         assert reason is not None
@@ -139,6 +155,20 @@ class Reply:
 def text_stream(run: Run, tokenizer: Tokenizer) -> TextStream:
     """The loop has one to find stop strings at once, and a Reply another, which may lag far behind."""
     return TextStream(tokenizer, run.options.stop, run.sequence.tokens[max(run.start - 8, 0) : run.start])
+
+
+def _ends_at_a_call(stream: TextStream, parser: ReplyParser) -> Callable[[int], bool]:
+    """For the loop: whether this token completes a stop string, or follows the reply's one call.
+
+    The model gets the chance to end its turn itself, which leaves a recurrent state that the next turn can use.
+    """
+
+    def ends_at(token: int) -> bool:
+        called = bool(parser.tool_calls)
+        parser.read(stream, [token])
+        return called or stream.stopped
+
+    return ends_at
 
 
 def timings(run: Run) -> Timings:

@@ -6,8 +6,8 @@ from typing import Any
 
 from qwlab.errors import RequestError
 from qwlab.text.masks import Vocabulary, failure, mask_of
-from qwlab.text.parse import END_THINK, THINK
 from qwlab.text.stream import unfinished
+from qwlab.text.tags import END_THINK, THINK
 from qwlab.text.tokenizer import Tokenizer
 
 OPENING, THINKING, ANSWERING = range(3)  # while opening, the reply may yet begin with <think>
@@ -91,7 +91,11 @@ class Guide:
         return mask
 
     def _text(self, token: int) -> str:
-        return self._rules.tokenizer.reply_bytes([token]).decode("latin-1")  # the tags are ASCII
+        """As the reply's parser sees it: where the closing tag has a token, no other tokens can spell a tag."""
+        tokenizer = self._rules.tokenizer
+        text = tokenizer.reply_bytes([token]).decode("latin-1")  # the tags are ASCII
+        spelt = END_THINK in tokenizer.tag_tokens.values() and token not in tokenizer.tag_tokens
+        return text.replace("<", "?") if spelt else text
 
     def _encode(self, text: str) -> list[int]:
         if grammar := self._rules.grammar:

@@ -1,10 +1,11 @@
 """Where a request is parsed: from a caller's prompt and options to a checked `Request`."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from qwlab.checks import flag
 from qwlab.engine.adapters import Adapters
 from qwlab.engine.request.guide import ANSWERING, OPENING, THINKING, Grammar, Rules
 from qwlab.engine.request.inspection import changes_of, place_probes, read_probes, read_steer
@@ -13,13 +14,17 @@ from qwlab.engine.sequence import new_seed
 from qwlab.errors import BudgetError, RequestError
 from qwlab.memory import MemoryPlan
 from qwlab.spec import ModelSpec
-from qwlab.text.chat import render_chat
+from qwlab.text.chat import ChatPrompt, render_chat
 from qwlab.text.grammar import choose_tools, reply_grammar
 from qwlab.text.masks import Vocabulary
-from qwlab.text.parse import THINK, ReplyParser
+from qwlab.text.parse import ReplyParser
+from qwlab.text.tags import CLOSE, OPEN, THINK
 from qwlab.text.tokenizer import Tokenizer
 
-CHAT_OPTIONS = ("tools", "tool_choice", "thinking", "session_id", "template_options")
+_TEMPLATE_OPTIONS = ("thinking", "reasoning_effort", "template_options")
+CHAT_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls", "session_id", *_TEMPLATE_OPTIONS)
+
+CheckText = Callable[[str], None] | None  # sees a prompt's text before it is tokenised, and may refuse it
 
 
 class Request(NamedTuple):
@@ -81,30 +86,39 @@ class RequestParser:
             f"{plan.max_sequence_length:,}. {advice}."
         )
 
-    def read(self, prompt: Any, given: Mapping[str, Any], *, chat: bool | None = None) -> Request:
+    def read(
+        self, prompt: Any, given: Mapping[str, Any], *, chat: bool | None = None, check_text: CheckText = None
+    ) -> Request:
         """Without `chat`, the prompt's form says whether it is one."""
         prompt, given = listed(prompt), {**given, "tools": listed(given.get("tools"))}
         options = self.options({name: value for name, value in given.items() if name not in CHAT_OPTIONS}, new_seed())
         extras = {name: given[name] for name in CHAT_OPTIONS if given.get(name) is not None}
         if chat or (chat is None and is_chat(prompt)):
-            return self._read_chat(prompt, options, extras)
+            return self._read_chat(prompt, options, extras, check_text)
         if extras:
             raise RequestError(f"{next(iter(extras))} needs a list of messages rather than a plain prompt.")
+        if check_text and isinstance(prompt, str):
+            check_text(prompt)
         tokens = self.prompt_ids(prompt, reply=min(options.max_new_tokens, 1))
         return Request(tokens, self.with_rules(self._place_probes(options, len(tokens)), tokens))
 
-    def _read_chat(self, messages: Any, options: Options, extras: Mapping[str, Any]) -> Request:
-        tools, tool_choice, thinking, session_id, template_options = map(extras.get, CHAT_OPTIONS)
-        if not isinstance(session_id, str | int | None):
+    def render(self, messages: Any, given: Mapping[str, Any], check_text: CheckText = None) -> ChatPrompt:
+        """The prompt of a chat with these options, whether or not it fits."""
+        tools = given.get("tools") if choose_tools(given.get("tools"), given.get("tool_choice"))[0] else None
+        options = {name: given.get(name) for name in _TEMPLATE_OPTIONS}
+        return render_chat(self.tokenizer, messages, tools=tools, check_text=check_text, **options)
+
+    def _read_chat(self, messages: Any, options: Options, extras: Mapping[str, Any], check_text: CheckText) -> Request:
+        if not isinstance(session_id := extras.get("session_id"), str | int | None):
             raise RequestError(f"session_id must be a string or a number, not {type(session_id).__name__}.")
-        functions, mode = choose_tools(tools, tool_choice)
-        tools = tools if functions else None
-        rendered = render_chat(
-            self.tokenizer, messages, tools=tools, thinking=thinking, template_options=template_options
-        )
-        parser = ReplyParser(thinking_open=rendered.thinking_open, tools=tools)
+        functions, mode = choose_tools(extras.get("tools"), extras.get("tool_choice"))
+        one_call = not flag("parallel_tool_calls", extras.get("parallel_tool_calls", True))
+        rendered = self.render(messages, extras, check_text)
         tokens = self.prompt_ids(rendered.tokens, reply=min(options.max_new_tokens, 1))
-        grammar = reply_grammar(options.json_schema, functions, mode, rendered.call_format)
+        grammar = reply_grammar(options.json_schema, functions, mode, rendered.call_format, one_call=one_call)
+        # A grammar allows a call's tags however they are spelt.
+        tags = {id_: tag for id_, tag in self.tokenizer.tag_tokens.items() if not (grammar and tag in (OPEN, CLOSE))}
+        parser = ReplyParser(thinking_open=rendered.thinking_open, tools=functions, tag_tokens=tags, one_call=one_call)
         options = self._compile(options, grammar, rendered.thinking_open, rendered.may_think)
         session_id = None if options.edit else session_id  # an edited turn leaves its session's cache as it is
         return Request(tokens, self._place_probes(options, len(tokens)), rendered.marks, parser, session_id)

@@ -6,8 +6,8 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from qwlab.engine.reply.completion import Piece
-from qwlab.text.parse import END_THINK, THINK
 from qwlab.text.stream import TextStream
+from qwlab.text.tags import END_THINK, THINK
 from qwlab.text.tokenizer import Tokenizer
 
 

@@ -42,7 +42,11 @@ async def run_rounds(query: Query, pieces: Pieces, ask: Ask, mcp: McpTools, ours
     while True:
         calls: list[dict[str, Any]] = []
         async with aclosing(pieces):
-            async for [(_, piece)] in pieces:
+            async for batch in pieces:
+                if not batch:
+                    yield batch
+                    continue
+                [(_, piece)] = batch
                 calls += piece.tool_calls
                 theirs = [call for call in piece.tool_calls if call["function"]["name"] not in ours]
                 reason, usage = piece.finish_reason, piece.usage  # the client is told once, after the last round
@@ -58,14 +62,13 @@ async def run_rounds(query: Query, pieces: Pieces, ask: Ask, mcp: McpTools, ours
             reason = "length"
             break
 
-        calls = calls if query.parallel_calls else calls[:1]
         rounds.add_turn(text.end_turn(), reasoning.end_turn(), calls)
         for call in calls:  # one after another, since a later call may count on an earlier one's effect
             result = await asyncio.wrap_future(mcp.submit(**call["function"]))
             rounds.add_result(call, result)
             yield [(0, McpPiece("", "", [], mcp_calls=[{"id": call["id"], **call["function"], "result": result}]))]
         pieces = await ask([*query.prompts[0], *rounds.messages], rounds.options(options))
-    yield [(0, Piece("", "", [], reason, usage=used))]
+    yield [(0, Piece("", "", [], reason, usage=used, stop=piece.stop))]
 
 
 class _Turns:
