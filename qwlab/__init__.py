@@ -13,10 +13,11 @@ from qwlab.errors import (
     QwlabError,
     RequestError,
 )
-from qwlab.probes import MaskExperts, Probe, Reading, Readings, Steer
+from qwlab.probes import Ablate, MaskExperts, Patch, Probe, Project, Reading, Readings, Steer
 
 __version__ = "0.1.0"
 __all__ = [
+    "Ablate",
     "BudgetError",
     "CheckpointError",
     "Completion",
@@ -26,8 +27,10 @@ __all__ = [
     "EngineError",
     "InferenceEngine",
     "MaskExperts",
+    "Patch",
     "Piece",
     "Probe",
+    "Project",
     "QwlabError",
     "Reading",
     "Readings",

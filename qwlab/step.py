@@ -1,6 +1,5 @@
 """What the host and a worker say to each other. Plain Python values: the host never sees a tensor."""
 
-from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -50,22 +49,39 @@ class Seating:
 
 
 class ProbeSpec(NamedTuple):
-    """A checked `Probe`, less its positions."""
+    """A checked `Probe`, less its positions. The engine has one kind of its own, "scores"."""
 
     kind: str
     layers: tuple[int, ...]
-    top: int = 0  # of the lens
+    name: str
+    top: int = 0  # of the lens, or of features
     bins: range = range(0)  # of attention: their first positions. One more takes all from `bins.stop` on.
+    ids: tuple[int, ...] = ()  # of logits: the only ones to keep. Of scores: a target for each position.
+    encoder: bytes = b""  # of features: its digest
 
 
 ProbePositions = Mapping[ProbeSpec, Sequence[int]]  # each one's positions, in order
+OF_THE_STATE = ("state", "recurrent")  # these kinds can be read or written only where a row ends
+
+
+class Encoder(NamedTuple):
+    """Of a features probe, in fp32 numpy arrays."""
+
+    weight: Any  # [features, hidden]
+    bias: Any  # [features]
+    threshold: Any  # [features]
 
 
 class Edit(NamedTuple):
-    """By layer: what is added to the residual stream, and the experts that may not be picked."""
+    """A checked edit."""
 
-    vectors: dict[int, "array[float]"]
-    masks: dict[int, set[int]]
+    action: str  # add, project, mask or write
+    kind: str  # what it changes, by the name of the probe that reads it
+    layers: tuple[int, ...]
+    values: Any  # fp32 numpy [positions, layers, ...], where an axis of length 1 stands for all
+    heads: tuple[int, ...] = ()  # those that `values` has, if the kind has heads
+    positions: Sequence[int] = ()  # in order
+    digest: bytes = b""
 
 
 @dataclass(slots=True)
@@ -86,8 +102,8 @@ class Row:
     allowed: bytes | None = None
     # Guesses at what follows the seat's last output; the draft head replaces them. A step's rows all have them or none.
     drafts: list[int] | None = None
-    edit: Edit | None = None  # comes with `seating`
-    probed: ProbePositions | None = None  # within this row, whose `start` is then exact
+    edits: Sequence[Edit] = ()  # these two as far as they lie within this row, whose `start` is then exact
+    probed: ProbePositions | None = None
 
     @property
     def n(self) -> int:
@@ -112,7 +128,7 @@ class RowResult:
     target_logprobs: list[float] | None = None
     failed: bool = False  # the logits were not finite
     target_top_logprobs: list[dict[int, float]] | None = None
-    readings: tuple[tuple[str, tuple[Any, ...]], ...] = ()  # a kind, and numpy arrays for its next positions
+    readings: tuple[tuple[str, tuple[Any, ...]], ...] = ()  # a probe's name, and numpy arrays for its next positions
 
 
 @dataclass(slots=True)

@@ -118,6 +118,7 @@ class InferenceEngine:
         with self._guarded() as runtime:
             sequence = self._find(seq_id)
             parser.check_length(sequence.delivered, min(chosen.max_new_tokens, 1))
+            chosen = parser.placed(chosen, sequence.delivered)
             chosen = parser.with_rules(chosen, sequence.tokens[max(sequence.delivered - 16, 0) : sequence.delivered])
             return TokenStream(runtime, runtime.resume(sequence, chosen))
 
@@ -195,6 +196,7 @@ class InferenceEngine:
     def add_adapter(self, name: str, path: str | Path) -> None:
         """Load a PEFT LoRA folder or hub id, for the option `adapter=name`. It replaces an idle one of that name."""
         adapter = self.runtime.adapters.read(name, path)
+        self.runtime.driver.call(self.runtime.encoders.drop_idle)  # they share a part of the budget
         self.runtime.driver.call(lambda: self.runtime.adapters.add(name, adapter))
 
     def remove_adapter(self, name: str) -> None:

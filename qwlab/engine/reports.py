@@ -44,7 +44,7 @@ class Status(Report):
 class DeviceMemory:
     device: str
     budget_bytes: int | None
-    parts: dict[str, int]  # set aside at start-up, so only "adapters" changes
+    parts: dict[str, int]  # set aside at start-up, so only "adapters" and "encoders" change
     pages: int
     running_pages: int
     evictable_pages: int  # of parked sequences and cached prefixes
@@ -125,6 +125,7 @@ def memory_of(runtime: Runtime) -> Memory:
     """Takes no lock, so that a display in another thread never waits for a step."""
     config, plan, cache = runtime.config, runtime.plan, runtime.cache
     banks = {"adapters": runtime.adapters.nbytes} if runtime.adapters.loaded else {}
+    banks |= {"encoders": runtime.encoders.nbytes} if runtime.encoders.nbytes else {}
     device = DeviceMemory(
         "",
         plan.budget_bytes,

@@ -7,6 +7,7 @@ from qwlab.cache.manager import CacheManager
 from qwlab.config import Config
 from qwlab.engine.adapters import Adapters
 from qwlab.engine.driver import Driver
+from qwlab.engine.encoders import Encoders
 from qwlab.engine.guard import Guard
 from qwlab.engine.loop import Loop
 from qwlab.engine.planning import find_model
@@ -44,7 +45,8 @@ class Runtime:
         self.loop = Loop(self.worker, config, trace)
         self.driver = Driver(self.loop, self.guard)
         self.adapters, self.sessions = Adapters(self.loop, config.max_adapters), Sessions()
-        self.parser = RequestParser(self.tokenizer, self.defaults, self.spec, self.plan, self.adapters)
+        self.encoders, model = Encoders(self.loop, self.adapters), str(self.folder.resolve())
+        self.parser = RequestParser(self.tokenizer, self.defaults, self.spec, self.plan, self.adapters, model)
 
     def close(self) -> None:
         with self.guard.hold():
@@ -73,7 +75,7 @@ class Runtime:
         """
         sequence, session_id = self.new_sequence(list(request.tokens)), request.session_id
         run = self.new_run(sequence, request.options)
-        run.marks, run.remote = request.marks, request.remote
+        run.marks, run.remote = run.marks + request.marks, request.remote
 
         def start() -> None:
             if session_id is not None and (run.remote or not self.loop.hooks()):
@@ -111,7 +113,8 @@ class Runtime:
         run = Run(sequence, options, start, min(start + options.max_new_tokens, self.plan.max_sequence_length))
         run.ends_at = text_stream(run, self.tokenizer).ends_at if options.stop else None
         run.guide = Guide(options.rules) if options.rules else None
-        run.recorder = Recorder(options.probed, self.spec) if options.probed else None
+        run.recorder = Recorder(options.probed, self.spec, self.parser.model) if options.probed else None
+        run.marks = tuple(position for position, _ in options.changes[:1])  # other edits will part from it here
         return run
 
     # The methods below need the guard.
@@ -119,7 +122,8 @@ class Runtime:
     def start(self, run: Run, after: Run | None = None) -> None:
         try:
             run.adapter = self.adapters.find(run.options.adapter)
-        except QwlabError as error:  # it was removed after the request was parsed
+            self.encoders.load(run)
+        except QwlabError as error:  # the adapter was removed after the request was parsed, or an encoder does not fit
             return self.loop.fail(run, error)
         self.loop.start(run, after)
 

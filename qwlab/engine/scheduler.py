@@ -10,10 +10,11 @@ from qwlab.cache.manager import CacheManager
 from qwlab.cache.prefix import snapshot_lengths
 from qwlab.config import Config
 from qwlab.engine.drafts import BREAK_EVEN
+from qwlab.engine.request.edits import edits_within
 from qwlab.engine.request.guide import Guide
 from qwlab.engine.sequence import Run
 from qwlab.memory import MemoryPlan
-from qwlab.step import MAX_PROMPT_ROWS, MAX_ROW_SNAPSHOTS, ROUND, Row, Seating, Step
+from qwlab.step import MAX_PROMPT_ROWS, MAX_ROW_SNAPSHOTS, OF_THE_STATE, ROUND, Row, Seating, Step
 
 
 class Scheduler:
@@ -125,7 +126,7 @@ class Scheduler:
         self.running.append(run)
         run.seat, run.seating_sent, run.pages_sent, run.mask_sent = self._seats.pop(), False, 0, None
         run.prompt_end, run.scheduled, run.snapshot_lengths = length, entry.length, []
-        if self.cache.reuse and self.cache.slot_count:
+        if self.cache.reuse and self.cache.slot_count and run.takes_snapshots:
             lengths = snapshot_lengths(length, (*run.marks, matched), self.cache.page_size)
             run.snapshot_lengths = [at for at in lengths if at > entry.length]
             self.cache.refresh_snapshots(entry, run.marks)
@@ -135,8 +136,8 @@ class Scheduler:
 
     def _prefill_end(self, run: Run, room: int) -> int:
         end, lengths = min(run.prompt_end, run.scheduled + room), run.snapshot_lengths
-        if run.recorder and (at := run.recorder.next_position(run.scheduled, "state")) is not None:
-            end = min(end, at + 1)  # a state is only seen at the end of a row
+        if (at := run.next_inspected(run.scheduled, OF_THE_STATE)) is not None:
+            end = min(end, at + 1)
         return min(end, lengths[MAX_ROW_SNAPSHOTS - 1]) if len(lengths) > MAX_ROW_SNAPSHOTS else end
 
     def _row(self, run: Run, tokens: list[int] | None) -> Row:
@@ -152,6 +153,8 @@ class Scheduler:
                 row.allowed = run.mask_sent = run.guide.mask
         if run.recorder:
             row.probed = run.recorder.within(row.start, run.scheduled)
+        if run.options.edits:
+            row.edits = edits_within(run.options.edits, row.start, run.scheduled)
         if tokens is None:
             return row
         row.sample = run.scheduled == run.prompt_end < run.limit
@@ -162,7 +165,6 @@ class Scheduler:
             history = sequence.tokens if sampling.adjusts_logits else []
             slot, masked = sequence.cache.slot or 0, run.guide is not None
             row.seating = Seating(sampling, run.limit, slot, history[:cut], history[cut:], masked, run.adapter.slot)
-            row.edit = run.options.edit
         return row
 
     def _send_pages(self, run: Run, row: Row) -> None:
@@ -174,7 +176,7 @@ class Scheduler:
         if self._hooks or any(row.tokens or run.guide for run, row in rows.items()):
             return
         for run, row in rows.items():
-            if run.options.edit or (run.recorder and run.recorder.next_position(row.start) is not None):
+            if run.next_inspected(row.start) is not None:
                 return
         blank, drafts, gain = [0] * (ROUND - 1), {}, 0.0
         for run, row in rows.items():

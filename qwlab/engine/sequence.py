@@ -3,7 +3,7 @@
 import random
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -12,6 +12,7 @@ from qwlab.engine.drafts import Drafter
 from qwlab.engine.reply.recorder import Recorder
 from qwlab.engine.request.guide import Guide
 from qwlab.engine.request.options import Options
+from qwlab.engine.request.places import first_from
 
 if TYPE_CHECKING:
     from qwlab.loader.lora import Pairs
@@ -61,6 +62,7 @@ class Run:
     adapter: Adapter = NO_ADAPTER
     recorder: Recorder | None = None
     followers: list["Run"] = field(default_factory=list)  # they join the queue when its prefill is done
+    takes_snapshots: bool = True
     hooked: bool = False  # some step of it passed through hooks
 
     # While it has a seat. A step's row counts only if `epoch` has not changed since it was scheduled.
@@ -89,6 +91,14 @@ class Run:
     @property
     def scoring(self) -> bool:
         return self.options.prompt_logprobs and len(self.prompt_logprobs) < self.start - 1
+
+    def next_inspected(self, start: int, kinds: Container[str] | None = None) -> int | None:
+        """The first position from `start` on that is to be edited or recorded."""
+        recorded = self.recorder.next_position(start, kinds) if self.recorder else None
+        if not self.options.edits:
+            return recorded
+        edited = [edit.positions for edit in self.options.edits if kinds is None or edit.kind in kinds]
+        return first_from(start, edited if recorded is None else [*edited, [recorded]])
 
     @property
     def prefilled(self) -> int:

@@ -50,7 +50,8 @@ class Attention(Part):
         if batch.taps:
             batch.taps.see("attention", q)
         gate = split_heads(qkv, self.spec)[1] if self.spec.gated else None
-        return self.project("out", ops.attend(q, gate, pages, batch), ops, batch, residual=residual)
+        y = ops.attend(q, gate, pages, batch)
+        return self.project("out", batch.taps.heads(y) if batch.taps else y, ops, batch, residual=residual)
 
 
 class DeltaNet(Part):
@@ -67,7 +68,7 @@ class DeltaNet(Part):
             ops.delta_step(x, self.weights, self.spec, slots, batch, y)
         if len(batch.prefills):
             ops.delta_scan(x, self.weights, self.spec, slots, batch, y)
-        return self.project("out", y, ops, batch, residual=residual)
+        return self.project("out", batch.taps.heads(y) if batch.taps else y, ops, batch, residual=residual)
 
 
 class Dense(Part):
@@ -127,9 +128,12 @@ class Block(Module):
         self.register(self.post_norms, "post_norms")
 
     def forward(self, h: Tensor, ops: Ops, batch: Batch, cache: Pages | Slots) -> Tensor:
-        total, first = self.comm.sum, self.comm.rank == 0
-        if self.post_norms is None:  # the residual must enter each sum once
-            h = total(self.mixer(h, h if first else None, ops, batch, cache))
-            return total(self.ffn(h, h if first else None, ops, batch))
-        h = ops.rms_norm(total(self.mixer(h, None, ops, batch, cache)), self.post_norms[0], residual=h)
-        return ops.rms_norm(total(self.ffn(h, None, ops, batch)), self.post_norms[1], residual=h)
+        return self._through("ffn", self._through("mixer", h, ops, batch, cache), ops, batch)
+
+    def _through(self, name: str, h: Tensor, ops: Ops, batch: Batch, *cache: Pages | Slots) -> Tensor:
+        part, index = (self.mixer, 0) if name == "mixer" else (self.ffn, 1)
+        if self.post_norms is None:  # the residual must enter the ranks' sum once
+            after = self.comm.sum(part(h, h if self.comm.rank == 0 else None, ops, batch, *cache))
+        else:
+            after = ops.rms_norm(self.comm.sum(part(h, None, ops, batch, *cache)), self.post_norms[index], residual=h)
+        return batch.taps.end_part(name, h, after) if batch.taps else after

@@ -85,6 +85,12 @@ class Taps(Protocol):
     def mask(self, logits: Tensor) -> None:
         """Add to a router's logits [tokens, experts], in place."""
 
+    def heads(self, y: Tensor) -> Tensor:
+        """The input of a mixer's output projection."""
+
+    def end_part(self, kind: str, before: Tensor, h: Tensor) -> Tensor:
+        """The residual stream after the "mixer" or the "ffn", which took it from `before` to h."""
+
     def end_block(self, h: Tensor) -> Tensor:
         """The residual stream for the next block."""
 

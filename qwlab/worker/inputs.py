@@ -19,7 +19,9 @@ class Shape(NamedTuple):
     adapted: bool = False
     probed: bool = False  # it leaves what probes are made from in their buffers
     steered: bool = False
+    projected: bool = False
     masked: bool = False  # some row has masks on experts
+    edited: bool = False  # it has edits of single tokens, which no graph can make
 
     @property
     def lengths(self) -> list[int]:

@@ -7,7 +7,7 @@ from qwlab.loader.lora import Pairs
 from qwlab.memory import MemoryPlan
 from qwlab.ops import Ops
 from qwlab.spec import ModelSpec
-from qwlab.step import Problem, Result, Step
+from qwlab.step import Encoder, Problem, Result, Step
 
 
 class Worker(Protocol):
@@ -35,6 +35,9 @@ class Worker(Protocol):
 
     def set_adapters(self, adapters: dict[int, Pairs]) -> int:
         """All of them, by slot; no step may be in flight. Returns the bytes that they take."""
+
+    def set_encoders(self, encoders: dict[bytes, Encoder | None], adapter_bytes: int) -> int:
+        """The same for the encoders of features probes, by digest. None stands for one that it has already."""
 
     def hooks(self) -> tuple[Hashable, ...]:
         """Identifies the torch hooks that are registered on the model."""

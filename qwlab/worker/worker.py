@@ -17,7 +17,7 @@ from qwlab.model.module import ModelWatch, without_hooks
 from qwlab.ops import TORCH, Ops
 from qwlab.ops.attention import rope_table
 from qwlab.ops.types import NO_TOKEN, NOT_FINITE, Batch, Field
-from qwlab.step import CHUNK, ROUND, SCORE_SLICE, Problem, Result, Row, RowResult, Step
+from qwlab.step import CHUNK, ROUND, SCORE_SLICE, Encoder, Problem, Result, Row, RowResult, Step
 from qwlab.worker.banks import install_banks
 from qwlab.worker.device import release_memory
 from qwlab.worker.graphs import Graphs, all_padding, shapes_for
@@ -99,9 +99,15 @@ class DeviceWorker:
 
     def set_adapters(self, adapters: dict[int, Pairs]) -> int:
         with self._running():
-            nbytes = install_banks(self.model, adapters, self.spare_bytes)
+            spare = None if self.spare_bytes is None else self.spare_bytes - self._prober.encoders.nbytes
+            nbytes = install_banks(self.model, adapters, spare)
         self._banks_changed()
         return nbytes
+
+    def set_encoders(self, encoders: dict[bytes, Encoder | None], adapter_bytes: int) -> int:
+        with self._running():
+            held = self._prober.encoders
+            return held.replace(encoders, None if self.spare_bytes is None else self.spare_bytes - adapter_bytes)
 
     def _banks_changed(self) -> None:
         """Graphs hold the addresses of the layers' adapter banks. Compile for the new ones, so that no step has to."""
@@ -121,7 +127,7 @@ class DeviceWorker:
             self.pools.copy(step)
             self.tables.update(rows)
             pending.reductions, shape = self._prober.prepare(rows, order, shape)
-            needs_eager = any(row.targets for row in rows) or (pending.reductions and not shape.probed)
+            needs_eager = shape.edited or any(row.targets for row in rows) or (pending.reductions and not shape.probed)
             if self.graphs and not (eager or needs_eager):
                 pending.graphed = self.graphs.replay(inputs, shape)
             top = max(row.top_logprobs if row.sample else 0 for row in rows)
@@ -188,8 +194,8 @@ class DeviceWorker:
         batch = Batch(tokens, positions, seat_ids, slots, seats.pages, self._rope, shape.decodes, prefills, chunks)
         if shape.adapted:
             batch = replace(batch, adapters=seats.table[:, Field.ADAPTER][seat_ids])
-        if reductions or shape.probed or shape.steered or shape.masked:
-            batch = replace(batch, taps=self._prober.taps(shape, seat_ids, reductions, ops))
+        if reductions or shape.probed or shape.steered or shape.masked or shape.edited:
+            batch = replace(batch, taps=self._prober.taps(shape, batch, reductions, ops))
         logits, chosen = self._logits[: shape.sampled], self._chosen[: shape.sampled]
         if shape.width > 1:
             return self._speculator.run(batch, ops, logits, chosen)

@@ -47,6 +47,7 @@ def _read_items(parser: RequestParser, prompts: Any, options: Mapping[str, Any])
             items.append(Completion("", "", [], [], "abort", 0, 0, Timings(0.0, None, 0.0, None), error=str(error)))
     if first and refused == len(items):
         raise first
+    parser.check_readings(item for item in items if isinstance(item, Request))
     if first:
         logging.getLogger("qwlab").warning("Skipping %d of %d prompts. %s", refused, len(items), first)
     return items

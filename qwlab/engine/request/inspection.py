@@ -1,69 +1,52 @@
-"""The options `probes` and `steer`: checked against the model, and placed on a prompt."""
+"""The option `probes`: checked against the model, and placed on a prompt."""
 
+import hashlib
 import math
-from array import array
+import os
 from bisect import bisect_left
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from qwlab.cache.key import digest_of
-from qwlab.checks import is_list, real, whole
-from qwlab.engine.reply.recorder import shape_of
+from qwlab.checks import whole
+from qwlab.engine.request import places
 from qwlab.errors import RequestError
-from qwlab.probes import KINDS, MaskExperts, Probe, Steer
+from qwlab.probes import KINDS, Probe
 from qwlab.report import GIB
 from qwlab.spec import ModelSpec
-from qwlab.step import MAX_TOP_LOGPROBS, Edit, ProbePositions, ProbeSpec
+from qwlab.step import MAX_TOP_LOGPROBS, OF_THE_STATE, Encoder, ProbePositions, ProbeSpec
 
 MOST_BYTES = GIB  # of one request's readings
 MOST_BINS = 1024
-MOST_STATES = 1024  # positions of the prompt for a state probe, each of which ends a step
-_NAMED = {"all": slice(None), "prompt": slice(None), "reply": slice(-1, None)}
+_ONLY_FOR = {"ids": "logits", "encoder": "features", "bias": "features", "threshold": "features"}
 
 
-def read_probes(given: Any, spec: ModelSpec) -> tuple[Probe, ...]:
-    """With layers as a tuple, and positions as a name, a slice or a tuple."""
-    probes: dict[str, Probe] = {}
-    for item in _items(given):
-        probe = Probe(item) if isinstance(item, str) else item
-        if not isinstance(probe, Probe):
-            raise RequestError(f"probes takes Probe objects or the names of kinds; got {item!r:.80}.")
-        if not isinstance(probe.kind, str) or probe.kind not in KINDS:
-            raise RequestError(f"{probe.kind!r:.40} is not a kind of probe; the kinds are {', '.join(KINDS)}.")
-        if probe.kind in probes:
-            raise RequestError(f"There are two {probe.kind} probes. Give one, with all the layers and positions.")
-        positions = probe.positions
-        if isinstance(positions, str) and positions not in _NAMED:
-            raise RequestError(f"positions must be {', '.join(_NAMED)}, or numbers; got {positions!r:.40}.")
-        probes[probe.kind] = replace(
-            probe,
-            layers=_layers(probe.layers, KINDS[probe.kind][0], spec, f"The {probe.kind} probe"),
-            positions=positions if isinstance(positions, str) else _indices("position", positions, spec.max_positions),
-            top=whole("top", probe.top, 1, min(MAX_TOP_LOGPROBS, spec.vocab_size)),
-            bins=whole("bins", probe.bins, 1, MOST_BINS),
-        )
+class CheckedProbe(NamedTuple):
+    probe: ProbeSpec
+    positions: str | places.Indices
+    bins: int
+    encoder: Encoder | None
+
+
+def read_probes(given: Any, spec: ModelSpec) -> tuple[CheckedProbe, ...]:
+    probes: dict[str, CheckedProbe] = {}
+    for item in places.items_of(given):
+        checked = _read_probe(Probe(item) if isinstance(item, str) else item, spec)
+        if probes.setdefault(name := checked.probe.name, checked) is not checked:
+            raise RequestError(f"There are two {name} probes. Give each its own name=, or join them into one.")
     return tuple(probes.values())
 
 
-def place_probes(probes: tuple[Probe, ...], prompt: int, limit: int, spec: ModelSpec) -> ProbePositions:
-    """For a prompt of this length, in a sequence that may reach `limit`. A reply's last token is never run."""
-    probed, size = {}, 0
-    for probe in probes:
-        assert isinstance(probe.layers, tuple)
-        what, positions = ProbeSpec(probe.kind, probe.layers), _positions(probe, prompt, max(limit - 1, prompt))
-        if probe.kind == "lens":
-            what = what._replace(top=probe.top)
+def place_probes(probes: tuple[CheckedProbe, ...], prompt: int, end: int, spec: ModelSpec) -> ProbePositions:
+    """For a prompt of this length, in a request that runs the positions before `end`."""
+    probed = {}
+    for probe, given, bins, _ in probes:
+        who = f"The {probe.name} probe"
+        positions = places.in_order(places.place(given, prompt, end, who))
         if probe.kind == "attention":
-            what = what._replace(bins=range(0, prompt, -(-prompt // probe.bins)))
-        if probe.kind == "state" and (count := bisect_left(positions, prompt)) > MOST_STATES:
-            raise RequestError(
-                f"The state probe asks for {count:,} positions of the prompt, and the limit is {MOST_STATES:,}, since "
-                f"each takes a step. Try positions=slice(0, None, {-(-prompt // MOST_STATES)})."
-            )
-        size += len(positions) * math.prod(shape_of(what, spec)) * (8 if what.kind in ("routing", "lens") else 4)
-        probed[what] = positions
-    if size > MOST_BYTES:
+            probe = probe._replace(bins=range(0, prompt, -(-prompt // bins)))
+        if probe.kind in OF_THE_STATE:
+            places.check_states(positions, prompt, who)
+        probed[probe] = positions
+    if (size := bytes_of(probed, end, spec)) > MOST_BYTES:
         raise RequestError(
             f"The probes could record {size / GIB:,.2f} GiB, and the limit for a request is {MOST_BYTES / GIB:g} GiB. "
             "Ask for fewer layers or positions, or lower max_new_tokens."
@@ -71,92 +54,91 @@ def place_probes(probes: tuple[Probe, ...], prompt: int, limit: int, spec: Model
     return probed
 
 
-def read_steer(given: Any, spec: ModelSpec) -> Edit | None:
-    """Vectors for one layer add up, and masks join."""
-    vectors: dict[int, list[float]] = {}
-    masks: dict[int, set[int]] = {}
-    for item in _items(given):
-        if isinstance(item, Steer):
-            vector = _vector(item, spec.hidden_size)
-            for layer in _layers(item.layers, None, spec, "Steer"):
-                vectors[layer] = [*map(sum, zip(vectors[layer], vector, strict=True))] if layer in vectors else vector
-        elif isinstance(item, MaskExperts):
-            layers = _layers(item.layers, "experts", spec, "MaskExperts")
-            assert spec.experts
-            count, picks = spec.experts.count, spec.experts.picks
-            experts = {whole("An expert", expert, 0, count - 1) for expert in _items(item.experts)}
-            for layer in layers if experts else ():
-                masks[layer] = masks.get(layer, set()) | experts
-                if (left := count - len(masks[layer])) < picks:
-                    raise RequestError(
-                        f"The masks leave {left} of the experts in layer {layer}, and a token picks {picks}."
-                    )
-        else:
-            raise RequestError(f"steer takes Steer and MaskExperts objects; got {item!r:.80}.")
-    if not (vectors or masks):
-        return None
-    return Edit({layer: array("f", vector) for layer, vector in vectors.items()}, masks)
-
-
-def changes_of(edit: Edit | None) -> tuple[tuple[int, bytes], ...]:
-    """For the cache's key."""
-    if edit is None:
-        return ()
-    masks = {layer: sorted(experts) for layer, experts in edit.masks.items()}
-    content = repr((list(edit.vectors), masks)).encode() + b"".join(map(bytes, edit.vectors.values()))
-    return ((0, digest_of(content)),)
-
-
-def _items(given: Any) -> list[Any]:
-    """One thing or several, which may be in an array or a tensor."""
-    given = given.tolist() if hasattr(given, "tolist") else given
-    several = is_list(given)
-    if several and iter(given) is given:
-        raise RequestError("Give a list rather than an iterator, which the first request would use up.")
-    if isinstance(given, range) and given[2**22 :]:
-        raise RequestError(f"{given!r:.80} has too many numbers to write out.")
-    return [] if given is None else list(given) if several else [given]
-
-
-def _indices(name: str, given: Any, count: int) -> slice | tuple[int, ...]:
-    if isinstance(given, slice):
-        start, stop = (
-            at if at is None else whole(f"A {name}", at, -(2**31), 2**31) for at in (given.start, given.stop)
-        )
-        return slice(start, stop, whole(f"The step between {name}s", 1 if given.step is None else given.step, 1))
-    return tuple(whole(f"A {name}", index, -count, count - 1) for index in _items(given))
-
-
-def _layers(given: Any, part: str | None, spec: ModelSpec, who: str) -> tuple[int, ...]:
-    count = len(spec.blocks)
-    able = [layer for layer, block in enumerate(spec.blocks) if part in (None, block.mixer, block.ffn)]
-    if not able:
-        raise RequestError(f"{who} needs {part} layers, and this model has none.")
-    indices = _indices("layer", slice(None) if given is None else given, count)
-    layers = {*range(count)[indices]} & {*able} if isinstance(indices, slice) else {i % count for i in indices}
-    if not layers or not layers <= {*able}:
-        raise RequestError(f"{who} can take the layers {', '.join(map(str, able))}; got {given!r:.80}.")
-    return tuple(sorted(layers))
-
-
-def _positions(probe: Probe, prompt: int, end: int) -> Sequence[int]:
-    given = _NAMED[probe.positions] if isinstance(probe.positions, str) else probe.positions
-    positions: Sequence[int]
-    if isinstance(given, slice):
-        start, stop = (max(at + prompt, 0) if at and at < 0 else at for at in (given.start, given.stop))
-        positions = range(prompt if probe.positions == "prompt" else end)[start : stop : given.step]
-    else:
-        positions = sorted({at + prompt if at < 0 else at for at in _items(given)})
-    if not positions or positions[0] < 0 or positions[-1] >= end:
+def check_total(size: int) -> None:
+    """Of all the readings that one call returns."""
+    if size > MOST_BYTES and size > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
         raise RequestError(
-            f"The {probe.kind} probe's positions must lie from 0 to {end - 1:,}, which are all that this request runs, "
-            f"or from -{prompt:,} to -1 in its prompt; got {given!r:.80}."
+            f"The batch's readings would take {size / GIB:,.1f} GiB, and this machine has {memory / GIB:,.1f} GiB of "
+            "memory. Run it in parts, or ask for fewer layers or positions."
         )
-    return positions
 
 
-def _vector(steer: Steer, size: int) -> list[float]:
-    strength, values = real("strength", steer.strength, -1e9, 1e9), _items(steer.vector)
-    if len(values) != size:
-        raise RequestError(f"A steering vector must be flat, with {size:,} numbers; this has length {len(values):,}.")
-    return [strength * real("A value of a steering vector", value, -1e9, 1e9) for value in values]
+def bytes_of(probed: ProbePositions, end: int, spec: ModelSpec) -> int:
+    """Of the readings at the positions before `end`."""
+    return sum(
+        bisect_left(positions, end) * math.prod(shape_of(probe, spec)) * (8 if has_ids(probe) else 4)
+        for probe, positions in probed.items()
+    )
+
+
+def has_ids(probe: ProbeSpec) -> bool:
+    return probe.kind in ("routing", "lens", "features") or bool(probe.ids)
+
+
+def shape_of(probe: ProbeSpec, spec: ModelSpec) -> tuple[int, ...]:
+    """Of one position's values."""
+    layers = len(probe.layers)
+    if probe.kind == "attention":
+        return layers, spec.attention.heads, len(probe.bins) + 1
+    if probe.kind in ("routing", "router") and spec.experts:
+        return layers, spec.experts.picks if probe.kind == "routing" else spec.experts.count
+    if probe.kind in ("decay", "state") and spec.delta:
+        return layers, spec.delta.value_heads
+    if probe.kind == "logits":
+        return layers, len(probe.ids) or spec.vocab_size
+    return (layers, probe.top) if probe.top else (layers, *places.part_shape(probe.kind, probe.layers[0], spec))
+
+
+def _read_probe(probe: Any, spec: ModelSpec) -> CheckedProbe:
+    if not isinstance(probe, Probe):
+        raise RequestError(f"probes takes Probe objects or the names of kinds; got {probe!r:.80}.")
+    if not isinstance(kind := probe.kind, str) or kind not in KINDS:
+        raise RequestError(f"{kind!r:.40} is not a kind of probe; the kinds are {', '.join(KINDS)}.")
+    if not isinstance(name := kind if probe.name is None else probe.name, str) or not name:
+        raise RequestError(f"A probe's name must be a string that is not empty; got {name!r:.40}.")
+    for argument, owner in _ONLY_FOR.items():
+        if kind != owner and getattr(probe, argument) is not None:
+            raise RequestError(f"{argument} is for a {owner} probe, and this is a {kind} probe.")
+    wanted = "attention" if kind == "heads" and probe.layers is None and spec.count("attention") else probe.layers
+    last = [len(spec.blocks) - 1] if kind == "logits" else []
+    checked, encoder = ProbeSpec(kind, places.read_layers(wanted, kind, spec, f"The {name} probe", last), name), None
+    if kind == "lens":
+        checked = checked._replace(top=whole("top", probe.top, 1, min(MAX_TOP_LOGPROBS, spec.vocab_size)))
+    elif kind == "features":
+        digest, encoder = _encoder_of(probe, spec.hidden_size)
+        checked = checked._replace(top=min(whole("top", probe.top, 1), len(encoder.weight)), encoder=digest)
+    elif probe.ids is not None:
+        if not (ids := [whole("An id", each, 0, spec.vocab_size - 1) for each in places.items_of(probe.ids)]):
+            raise RequestError("ids is empty. Leave it out for the whole vocabulary.")
+        checked = checked._replace(ids=tuple(ids))
+    return CheckedProbe(
+        checked, places.read_positions(probe.positions), whole("bins", probe.bins, 1, MOST_BINS), encoder
+    )
+
+
+def _encoder_of(probe: Probe, hidden: int) -> tuple[bytes, Encoder]:
+    """With its digest. The probe keeps both, since copying and hashing an autoencoder takes longer than a request."""
+    import numpy
+
+    if probe.encoder is None:
+        raise RequestError(f"A features probe needs encoder=, a matrix [features, {hidden:,}].")
+    if (shape := tuple(numpy.shape(probe.encoder) if hasattr(probe.encoder, "shape") else ())) and shape[-1] != hidden:
+        advice = " Transpose it." if shape[0] == hidden else ""
+        raise RequestError(f"An encoder must be [features, {hidden:,}]; this is {list(shape)}.{advice}")
+    if "_encoder" not in vars(probe):
+        weight = numpy.atleast_2d(places.floats_of("The encoder", probe.encoder))
+        if weight.shape[1:] != (hidden,) or not len(weight):
+            raise RequestError(f"An encoder must be [features, {hidden:,}]; this is {list(weight.shape)}.")
+        encoder = Encoder(weight, *(numpy.full(len(weight), fill, numpy.float32) for fill in (0, -math.inf)))
+        for name in ("bias", "threshold"):
+            if (given := getattr(probe, name)) is not None:
+                if (values := places.floats_of(f"The {name}", given)).shape not in ((), (len(weight),)):
+                    raise RequestError(
+                        f"The {name} must be a number, or one for each of the {len(weight):,} features; "
+                        f"this is {list(values.shape)}."
+                    )
+                getattr(encoder, name)[:] = values
+        digest = b"".join(hashlib.sha256(array).digest() for array in encoder)
+        vars(probe)["_encoder"] = digest, encoder
+    found: tuple[bytes, Encoder] = vars(probe)["_encoder"]
+    return found

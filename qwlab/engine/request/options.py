@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from qwlab.checks import flag, is_list, real, suggest, whole
+from qwlab.engine.request.edits import CheckedEdit
 from qwlab.engine.request.guide import Rules
+from qwlab.engine.request.inspection import CheckedProbe
 from qwlab.errors import RequestError
-from qwlab.probes import Probe
 from qwlab.step import MAX_STOP_IDS, MAX_TOP_LOGPROBS, Edit, ProbePositions, SamplingParams
 from qwlab.text.grammar import read_schema
 
@@ -51,10 +52,15 @@ class Options:
     json_schema: dict[str, Any] | None = None
     rules: Rules | None = None  # those two and the choice of tools, compiled for a prompt
     adapter: str | None = None
-    probes: tuple[Probe, ...] = ()
+    probes: tuple[CheckedProbe, ...] = ()
     probed: ProbePositions | None = None  # those, placed on a prompt
-    edit: Edit | None = None  # from `steer`
-    changes: tuple[tuple[int, bytes], ...] = ()  # that, for the cache's key
+    steer: tuple[CheckedEdit, ...] = ()
+    edits: tuple[Edit, ...] = ()  # those, placed on a prompt
+
+    @property
+    def changes(self) -> tuple[tuple[int, bytes], ...]:
+        """For the cache's key."""
+        return tuple(sorted((edit.positions[0], edit.digest) for edit in self.edits))
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,16 @@
 """Where a request is parsed: from a caller's prompt and options to a checked `Request`."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+import copy
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from qwlab.checks import flag
 from qwlab.engine.adapters import Adapters
+from qwlab.engine.request.edits import place_edits, read_edits
 from qwlab.engine.request.guide import ANSWERING, OPENING, THINKING, Grammar, Rules
-from qwlab.engine.request.inspection import changes_of, place_probes, read_probes, read_steer
+from qwlab.engine.request.inspection import bytes_of, check_total, place_probes, read_probes
 from qwlab.engine.request.options import Defaults, Options
 from qwlab.engine.sequence import new_seed
 from qwlab.errors import BudgetError, RequestError
@@ -37,6 +39,12 @@ class Request(NamedTuple):
     session_id: Hashable | None = None
     remote: bool = False  # from a client of the server, so it must not pass through the notebook's hooks
 
+    def sibling(self, number: int) -> "Request":
+        """The same again with another seed: not seed + number, or the second of seed 1 would be the first of seed 2."""
+        sampling = replace(self.options.sampling, seed=(self.options.sampling.seed + number * 0x9E3779B1) % 2**32)
+        options = replace(self.options, sampling=sampling)
+        return self._replace(options=options, reply_parser=copy.deepcopy(self.reply_parser), session_id=None)
+
 
 def is_chat(prompt: object) -> bool:
     return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
@@ -51,9 +59,16 @@ class RequestParser:
     """It changes no shared state, so it needs no guard and never holds up a step."""
 
     def __init__(
-        self, tokenizer: Tokenizer, defaults: Defaults, spec: ModelSpec, plan: MemoryPlan, adapters: Adapters
+        self,
+        tokenizer: Tokenizer,
+        defaults: Defaults,
+        spec: ModelSpec,
+        plan: MemoryPlan,
+        adapters: Adapters,
+        model: str,
     ) -> None:
         self.tokenizer, self.defaults = tokenizer, defaults
+        self.model = model  # as a `Reading` names it
         self._spec, self._plan, self._adapters = spec, plan, adapters
 
     def prompt_ids(self, prompt: Any, *, reply: int = 1) -> list[int]:
@@ -100,7 +115,7 @@ class RequestParser:
         if check_text and isinstance(prompt, str):
             check_text(prompt)
         tokens = self.prompt_ids(prompt, reply=min(options.max_new_tokens, 1))
-        return Request(tokens, self.with_rules(self._place_probes(options, len(tokens)), tokens))
+        return Request(tokens, self.with_rules(self.placed(options, len(tokens)), tokens))
 
     def render(self, messages: Any, given: Mapping[str, Any], check_text: CheckText = None) -> ChatPrompt:
         """The prompt of a chat with these options, whether or not it fits."""
@@ -120,14 +135,26 @@ class RequestParser:
         tags = {id_: tag for id_, tag in self.tokenizer.tag_tokens.items() if not (grammar and tag in (OPEN, CLOSE))}
         parser = ReplyParser(thinking_open=rendered.thinking_open, tools=functions, tag_tokens=tags, one_call=one_call)
         options = self._compile(options, grammar, rendered.thinking_open, rendered.may_think)
-        session_id = None if options.edit else session_id  # an edited turn leaves its session's cache as it is
-        return Request(tokens, self._place_probes(options, len(tokens)), rendered.marks, parser, session_id)
+        session_id = None if options.steer else session_id  # an edited turn leaves its session's cache as it is
+        return Request(tokens, self.placed(options, len(tokens)), rendered.marks, parser, session_id)
 
-    def _place_probes(self, options: Options, prompt: int) -> Options:
-        if not options.probes:
+    def placed(self, options: Options, prompt: int) -> Options:
+        """With its probes and edits at their positions, for a prompt of this length."""
+        if not (options.probes or options.steer):
             return options
-        limit = min(prompt + options.max_new_tokens, self._plan.max_sequence_length)
-        return replace(options, probed=place_probes(options.probes, prompt, limit, self._spec))
+        # A reply's last token is never run.
+        end = max(min(prompt + options.max_new_tokens, self._plan.max_sequence_length) - 1, prompt)
+        probed = place_probes(options.probes, prompt, end, self._spec)
+        return replace(options, probed=probed, edits=place_edits(options.steer, prompt, end, self._spec))
+
+    def check_readings(self, requests: Iterable[Request]) -> None:
+        """Refuses requests whose readings cannot all be held, counting a reply only if nothing can cut it short."""
+        size = 0
+        for request in requests:
+            if (options := request.options).probed:
+                reply = 0 if options.sampling.stop_ids or options.stop else max(options.max_new_tokens - 1, 0)
+                size += bytes_of(options.probed, len(request.tokens) + reply, self._spec)
+        check_total(size)
 
     def with_rules(self, options: Options, prompt: list[int]) -> Options:
         """For a plain prompt, whose reply is all text: it thinks before its JSON only if the prompt opened <think>."""
@@ -158,8 +185,8 @@ class RequestParser:
         options = self.defaults.options(given, seed)
         self._adapters.find(options.adapter)
         if "probes" in given or "steer" in given:
-            probes, edit = read_probes(given.get("probes"), self._spec), read_steer(given.get("steer"), self._spec)
-            options = replace(options, probes=probes, edit=edit, changes=changes_of(edit))
+            probes = read_probes(given.get("probes"), self._spec)
+            options = replace(options, probes=probes, steer=read_edits(given.get("steer"), self._spec, self.model))
         if options.stop and not self.tokenizer.available:
             raise RequestError("Stop strings need a tokenizer, and this model has none. Use stop_token_ids.")
         if (options.json_schema, options.thinking_budget) != (None, None) and not self.tokenizer.available:

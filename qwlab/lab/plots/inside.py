@@ -17,6 +17,19 @@ from qwlab.lab.stored import Conditions
 from qwlab.probes import Reading
 
 LABELLED_POSITIONS, LABELLED_LAYERS = 16, 12
+LARGEST = {
+    "logits": ("The model's logits", "largest logit"),
+    "router": ("The routers' logits", "largest logit"),
+    "features": ("The strongest feature", "activation"),
+}
+SIZES = {
+    "hidden": "the hidden state",
+    "state": "the recurrent state",
+    "recurrent": "the recurrent state",
+    "mixer": "what the mixer adds",
+    "ffn": "what the feed-forward adds",
+    "heads": "the heads' output",
+}
 
 
 def _map(ax: Axes, table: np.ndarray, columns: Sequence[int], rows: Sequence[int], label: str, **style: Any) -> Axes:
@@ -52,9 +65,11 @@ def plot_reading(engine: InferenceEngine, reading: Reading, ax: Axes | None = No
     elif reading.kind == "decay":
         title, label, table = "What the delta net keeps of its state", "decay, mean of heads", values.mean(-1)
         style = {}
+    elif reading.kind in LARGEST:
+        title, label, table, style = *LARGEST[reading.kind], values.max(-1), {}
     else:
-        title = f"Size of the {'hidden' if reading.kind == 'hidden' else 'recurrent'} state"
-        label, table = "norm", np.linalg.norm(values, axis=-1)
+        title, label = f"Size of {SIZES[reading.kind]}", "norm"
+        table = np.linalg.norm(values.reshape(*values.shape[:2], -1), axis=-1)
         style = {"norm": LogNorm()} if table.max() > 100 * table.min() > 0 else {"vmin": 0}
     ax = _map(frame(ax, source, title, "position", "layer"), table.T, reading.positions, layers, label, **style)
     if len(table) > LABELLED_POSITIONS:
@@ -66,7 +81,7 @@ def plot_reading(engine: InferenceEngine, reading: Reading, ax: Axes | None = No
 
     ax.set_xticks(range(len(table)), list(map(text, reading.tokens)), parse_math=False, fontsize="small")
     ax.set_xlabel("token read")
-    if reading.ids is not None and len(layers) <= LABELLED_LAYERS:
+    if reading.kind == "lens" and reading.ids is not None and len(layers) <= LABELLED_LAYERS:
         for at, token in np.ndenumerate(reading.ids[..., 0]):
             colour = "white" if table[at] > 0.55 else "black"
             ax.annotate(text(int(token)), at, ha="center", va="center", color=colour, size="small", parse_math=False)  # type: ignore[arg-type]

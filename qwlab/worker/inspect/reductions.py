@@ -12,6 +12,7 @@ from qwlab.ops.weights import DeltaWeights
 from qwlab.step import SCORE_SLICE
 
 QUERIES_AT_ONCE, KEYS_AT_ONCE = 32, 8192  # with 16 heads, 16 MiB of scores
+FEATURES_AT_ONCE = 2**23  # over all tokens: 32 MiB
 
 
 def attention_mass(q: Tensor, positions: Tensor, length: int, keys: Tensor, pages: Tensor, bins: range) -> Tensor:
@@ -51,3 +52,32 @@ def lens(h: Tensor, top: int, model: Decoder, ops: Ops) -> list[Tensor]:
     best = [model.logits(x, ops).log_softmax(-1).topk(top) for x in h.flatten(0, 1).split(SCORE_SLICE // 2)]
     values, ids = (torch.cat(column).view(*h.shape[:2], top) for column in zip(*best, strict=True))
     return [values, ids.int()]
+
+
+def logits(h: Tensor, ids: Tensor | None, model: Decoder, ops: Ops) -> list[Tensor]:
+    """The logits after h [tokens, 1, hidden]; or only those of `ids`, and the ids."""
+    values = model.logits(h[:, 0], ops)[:, None]
+    return [values] if ids is None else [values.index_select(2, ids), ids.expand(len(h), 1, -1)]
+
+
+def scores(h: Tensor, targets: Tensor, model: Decoder, ops: Ops) -> list[Tensor]:
+    """After h [tokens, 1, hidden]: each target's log-probability, and the likeliest id, both [tokens, 1, 1]."""
+
+    def score(x: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+        every = model.logits(x, ops)
+        return every.log_softmax(-1).gather(1, wanted), every.argmax(-1, keepdim=True).int()
+
+    pieces = map(score, h[:, 0].split(SCORE_SLICE), targets.long()[:, None].split(SCORE_SLICE))
+    return [torch.cat(column)[:, None] for column in zip(*pieces, strict=True)]
+
+
+def features(h: Tensor, top: int, weight: Tensor, bias: Tensor, threshold: Tensor) -> list[Tensor]:
+    """The `top` activations and their ids [tokens, layers, top], for h [tokens, layers, hidden]."""
+
+    def largest(x: Tensor) -> tuple[Tensor, Tensor]:
+        every = F.linear(x, weight).float().add_(bias)
+        values, ids = every.masked_fill_(every <= threshold, 0).topk(top)
+        return values, ids.int()
+
+    pieces = map(largest, h.flatten(0, 1).split(max(FEATURES_AT_ONCE // len(weight), 1)))
+    return [torch.cat(column).view(*h.shape[:2], top) for column in zip(*pieces, strict=True)]

@@ -17,7 +17,7 @@ from qwlab.loader.metadata import Metadata
 from qwlab.memory import MemoryPlan
 from qwlab.ops import Ops
 from qwlab.spec import ModelSpec
-from qwlab.step import Problem, Result, Step
+from qwlab.step import Encoder, Problem, Result, Step
 from qwlab.worker.device import smi_name, uuid_of
 from qwlab.worker.load import load_worker
 from qwlab.worker.ranks.comm import LOOPBACK_ONLY, STEP_TIMEOUT, Gloo, Nccl
@@ -97,6 +97,9 @@ class RankGroup:
 
     def set_adapters(self, adapters: dict[int, Pairs]) -> int:
         return max(self.each(DeviceWorker.set_adapters, adapters))
+
+    def set_encoders(self, encoders: dict[bytes, Encoder | None], adapter_bytes: int) -> int:
+        return max(self.each(DeviceWorker.set_encoders, encoders, adapter_bytes))
 
     def hooks(self) -> tuple[Hashable, ...]:
         return ()  # the model is out of a user's reach

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from qwlab import MaskExperts, Probe, RequestError, Steer
+from qwlab import Ablate, MaskExperts, Patch, Probe, Project, RequestError, Steer
 from qwlab.engine.request.inspection import place_probes, read_probes
 from qwlab.lab import plots
 from qwlab.lab.inside import compare_experts, find_directions, sweep_steering
@@ -17,7 +17,7 @@ from qwlab.loader.metadata import parse_metadata
 from qwlab.probes import KINDS
 from tests.support.engines import GREEDY, MINIATURE, PLAIN, ids, open_engine
 from tests.support.paths import ROOT
-from tests.worker.inspect.hooks import MOE, hooked
+from tests.worker.inspect.hooks import ENCODER, MOE, hooked
 
 ONES = [1.0] * 128
 
@@ -47,13 +47,35 @@ def engine(tiny):
         ({"probes": Probe("hidden", positions=slice(None, None, -1))}, "step between positions"),
         ({"probes": Probe("lens", top=0)}, "top must be"),
         ({"probes": Probe("attention", bins=5000)}, "bins must be"),
-        ({"steer": ONES}, "takes Steer and MaskExperts"),
+        ({"steer": ONES}, "takes Steer, Project, MaskExperts, Patch and Ablate"),
         ({"steer": Steer(0, np.ones((1, 128)))}, "flat, with 128 numbers"),
-        ({"steer": Steer(0, [math.nan] * 128)}, "A value of a steering vector"),
+        ({"steer": Steer(0, [math.nan] * 128)}, "not finite"),
         ({"steer": Steer(0, ONES, math.inf)}, "strength must be"),
         ({"steer": MaskExperts(0, [8])}, "An expert must be a whole number, from 0 to 7"),
         ({"steer": MaskExperts(0, range(10**12))}, "too many"),
         ({"steer": [MaskExperts(None, range(4)), MaskExperts(2, [4, 5, 6])]}, "leave 1 of the experts in layer 2"),
+        ({"steer": [MaskExperts(1, range(4), [2, 5]), MaskExperts(1, [4, 5, 6], slice(5, None))]}, "leave 1 of"),
+        ({"steer": Steer(0, ONES, positions=12)}, "Steer's positions must lie from 0 to 11"),
+        ({"steer": Project(0, ONES, slice(12, None))}, "Project's positions must lie from 0 to 11"),
+        ({"steer": Project(0, [0] * 128)}, "no direction"),
+        ({"steer": Steer(0, "up")}, "must be an array of numbers"),
+        ({"steer": Steer("deltas", ONES)}, "or as attention or delta or experts"),
+        ({"steer": Ablate("lens", 0)}, "can write the kinds hidden, mixer"),
+        ({"steer": Ablate("heads", None)}, "one kind of layer"),
+        ({"steer": Ablate("heads", 0, 4)}, "A head must be a whole number, from -4 to 3"),
+        ({"steer": Ablate("ffn", 0, heads=1)}, "heads= is for the kinds"),
+        ({"steer": Ablate("recurrent", 3)}, "can take the layers 0, 1, 2;"),
+        ({"steer": Ablate("mixer", 0, value=[1, 2])}, r"the shape \(128,\)"),
+        ({"steer": Ablate("heads", 0, value=np.ones((2, 2, 4, 32)))}, r"the shape \(4, 32\)"),
+        ({"steer": Patch(np.ones(3))}, "takes a Reading"),
+        ({"probes": Probe("heads", [0, 3])}, "one kind of layer"),
+        ({"probes": Probe("logits", 0)}, "can take the layers 3;"),
+        ({"probes": Probe("logits", ids=[320])}, "An id must be"),
+        ({"probes": Probe("lens", ids=[3])}, "ids is for a logits probe"),
+        ({"probes": Probe("hidden", name=3)}, "name must be a string"),
+        ({"probes": "features"}, "needs encoder="),
+        ({"probes": Probe("features", encoder=ENCODER.T)}, "Transpose it"),
+        ({"probes": Probe("features", encoder=ENCODER, bias=ONES)}, "one for each of the 50 features"),
     ],
 )
 def test_a_bad_option_is_refused_with_its_cause(engine, options, message):
@@ -79,13 +101,16 @@ def test_limits_for_the_large_model():
     spec = parse_metadata(PRESETS["Qwen3.5-35B-A3B-GPTQ-Int4"], {}, {}).spec
 
     def place(probe):
-        return place_probes(read_probes(probe, spec), 200_000, 200_001, spec)
+        return place_probes(read_probes(probe, spec), 200_000, 200_000, spec)
 
     assert [len(positions) for positions in place("routing").values()] == [200_000]
     with pytest.raises(RequestError, match=r"61\.04 GiB, and the limit for a request is 1 GiB"):
         place("hidden")
     with pytest.raises(RequestError, match=r"the limit is 1,024.*slice\(0, None, 196\)"):
         place("state")
+    with pytest.raises(RequestError, match="the limit for a request is 1 GiB"):
+        place(Probe("recurrent", positions=slice(-18, None)))
+    assert place("logits") and place("recurrent")
     assert place(Probe("state", positions=slice(0, None, 196)))
 
 
@@ -99,7 +124,10 @@ def test_a_vector_may_be_a_tensor_and_one_that_overflows_fails_alone(start):
 
 @pytest.mark.parametrize("length", [3, 40])
 def test_readings_become_frames_and_figures(engine, length):
-    probes = [Probe(kind, slice(1, None), slice(1, None)) for kind in KINDS]
+    special = {"heads": {"layers": "delta"}, "features": {"encoder": ENCODER}}
+    probes = [
+        Probe(kind, positions=slice(1, None), **{"layers": slice(1, None)} | special.get(kind, {})) for kind in KINDS
+    ]
     readings = engine.complete(ids(length), max_new_tokens=2, probes=probes, **GREEDY).probes
     row = readings["routing"].to_frame().query("position == 2 and layer == 3 and pick == 1").iloc[0]
     at = 1, 2, 1
