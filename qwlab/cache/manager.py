@@ -27,6 +27,7 @@ class CacheEntry:
     published: int = 0  # pages that the prefix cache has been offered
     private: bool = False  # computed where hooks could edit it, so it must not be shared
     key: CacheKey = CacheKey()
+    awaited: bool = False  # it is about to go on or to be forked, so it counts as deep
 
 
 class CacheManager:
@@ -186,7 +187,7 @@ class CacheManager:
 
     def fork(self, parent: CacheEntry, child: CacheEntry) -> None:
         """Let a new entry share what it can of `parent`, for which no step may be in flight."""
-        length, child.key = parent.length, parent.key
+        length, child.key, child.awaited = parent.length, parent.key, parent.awaited
         if length > len(child.tokens):
             length = 0 if self.slot_count else len(child.tokens) // self.page_size * self.page_size
         if not length:
@@ -232,7 +233,7 @@ class CacheManager:
     def _set_aside(self, entry: CacheEntry) -> None:
         self.parked[entry] = next(self._clock)
         if entry.slot is not None:
-            self._tier(entry.length)[entry.slot] = entry
+            (self._deep if entry.awaited else self._tier(entry.length))[entry.slot] = entry
 
     def _unpark(self, entry: CacheEntry) -> None:
         if self.parked.pop(entry, None) is not None and entry.slot is not None:

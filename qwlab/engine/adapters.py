@@ -28,14 +28,14 @@ class Adapters:
 
     def read(self, name: Any, path: Any) -> Adapter:
         """The slow half of adding, during which the engine goes on stepping."""
-        from qwlab.loader.lora import identity, read_adapter
+        from qwlab.loader.lora import copy_adapter, identity, read_adapter
 
         if not (isinstance(name, str) and name.strip() and name.isprintable()):
             raise RequestError(f"An adapter's name must be a line of text; got {name!r:.80}.")
-        if not isinstance(path, str | os.PathLike):
-            raise RequestError(f"An adapter's path must be a folder or a hub id, not {type(path).__name__}.")
+        if not (on_disk := isinstance(path, str | os.PathLike)) and not hasattr(path, "active_peft_config"):
+            raise RequestError(f"An adapter must be a folder, a hub id or a PeftModel, not {type(path).__name__}.")
         slot, worker = self._slot_for(name), self._loop.worker
-        pairs = read_adapter(path, worker.spec, worker.plan.dtype)
+        pairs = (read_adapter if on_disk else copy_adapter)(path, worker.spec, worker.plan.dtype)
         return Adapter(slot, identity(pairs), pairs)
 
     def add(self, name: str, adapter: Adapter) -> None:

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any, Self
 from qwlab.checks import flag
 from qwlab.config import Config
 from qwlab.engine.planning import require_config
-from qwlab.engine.reply.batch import OnCompletion, run_batch
+from qwlab.engine.reply.batch import OnCompletion, run_batch, run_samples
 from qwlab.engine.reply.beams import run_beams
 from qwlab.engine.reply.completion import Completion
+from qwlab.engine.reply.loglikelihood import Loglikelihoods, run_loglikelihood
 from qwlab.engine.reply.streams import PieceStream, TokenStream
 from qwlab.engine.reports import Memory, Status, memory_of, status_of
 from qwlab.engine.runtime import Runtime
@@ -24,6 +25,7 @@ from qwlab.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     import numpy
+    from peft import PeftModel
 
     from qwlab.server.server import Server
 
@@ -175,12 +177,31 @@ class InferenceEngine:
         """
         return run_batch(self.runtime, prompts, options, progress, on_completion)
 
+    def sample(self, prompt_or_messages: Prompt | Messages, n: int, **options: Any) -> list[Completion]:
+        """`n` independent completions that read the prompt once. With a `seed` they differ, and the list repeats."""
+        return run_samples(self.runtime, prompt_or_messages, n, options)
+
     def score(self, text_or_ids: Prompt, adapter: str | None = None, steer: Any = None) -> "numpy.ndarray":
         """The log-probability of each token but the first."""
         import numpy
 
         reply = self.complete(text_or_ids, max_new_tokens=0, prompt_logprobs=True, adapter=adapter, steer=steer)
         return numpy.array(reply.prompt_logprobs, dtype=numpy.float32)
+
+    def loglikelihood(
+        self,
+        pairs: Iterable[tuple[Prompt | Messages, Prompt]],
+        *,
+        adapter: str | None = None,
+        steer: Any = None,
+        progress: bool = True,
+        **chat_options: Any,
+    ) -> Loglikelihoods:
+        """Score each (context, continuation), in order. What several pairs begin with is read once.
+
+        A context is a string, ids or messages, for which there are options such as `thinking`.
+        """
+        return run_loglikelihood(self.runtime, pairs, dict(chat_options, adapter=adapter, steer=steer), progress)
 
     def beam_search(
         self, prompt: Prompt | Messages, width: int = 4, max_new_tokens: int = 64, length_penalty: float = 1.0
@@ -193,8 +214,11 @@ class InferenceEngine:
         with self._guarded() as runtime:
             runtime.loop.clear_cache()
 
-    def add_adapter(self, name: str, path: str | Path) -> None:
-        """Load a PEFT LoRA folder or hub id, for the option `adapter=name`. It replaces an idle one of that name."""
+    def add_adapter(self, name: str, path: "str | Path | PeftModel") -> None:
+        """Load a PEFT LoRA folder or hub id, or copy a `PeftModel`'s active adapter, for the option `adapter=name`.
+
+        It replaces an idle one of that name.
+        """
         adapter = self.runtime.adapters.read(name, path)
         self.runtime.driver.call(self.runtime.encoders.drop_idle)  # they share a part of the budget
         self.runtime.driver.call(lambda: self.runtime.adapters.add(name, adapter))

@@ -1,6 +1,7 @@
 """Runtime: the parts of a loaded engine, and what happens to a sequence outside the scheduler."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from qwlab.cache.manager import CacheManager
@@ -15,7 +16,7 @@ from qwlab.engine.reply.completion import Reply, text_stream
 from qwlab.engine.reply.recorder import Recorder
 from qwlab.engine.request.guide import Guide
 from qwlab.engine.request.options import Defaults, Options
-from qwlab.engine.request.parser import Request, RequestParser
+from qwlab.engine.request.parser import Request, RequestParser, chat_ids
 from qwlab.engine.sequence import Run, Sequence
 from qwlab.engine.sessions import Sessions
 from qwlab.engine.trace import Trace
@@ -33,6 +34,7 @@ class Runtime:
         metadata = read_metadata(self.folder, config.quantize)
         self.tokenizer = metadata.tokenizer(self.folder)
         self.tokenizer.load()
+        self.tokenizer.apply_chat_template = partial(chat_ids, self.tokenizer)
         vocab_size = metadata.spec.vocab_size
         stop_ids = {token for token in metadata.stop_ids + self.tokenizer.eos_ids if 0 <= token < vocab_size}
         self.defaults = Defaults(vocab_size, tuple(stop_ids), metadata.generation)

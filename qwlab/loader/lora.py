@@ -1,12 +1,13 @@
 """A PEFT LoRA folder to checked pairs of matrices. Every setting and every tensor is honoured, or refused by name."""
 
 import hashlib
+import json
 import logging
 import os
 import re
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
@@ -59,6 +60,27 @@ def read_adapter(path: str | os.PathLike[str], spec: ModelSpec, dtype_name: str)
         tensors = safetensors.torch.load((folder / WEIGHTS).read_bytes())
     except safetensors.SafetensorError as error:
         raise CheckpointError(f"{folder / WEIGHTS} is cut off or damaged: {error}.") from None
+    return _pairs(folder, config, tensors, spec, dtype)
+
+
+def copy_adapter(model: Any, spec: ModelSpec, dtype_name: str) -> Pairs:
+    """A `PeftModel`'s active adapter, as it would be saved now."""
+    from peft import get_peft_model_state_dict
+
+    if len(names := model.active_adapters) != 1:
+        raise CheckpointError(f"The PeftModel has {len(names)} active adapters. Choose one with its set_adapter().")
+    saved = json.dumps(model.peft_config[names[0]].to_dict(), default=lambda v: [*v] if isinstance(v, set) else str(v))
+    refuse_settings(config := Fields(json.loads(saved), "The PeftModel's config"))
+    live = get_peft_model_state_dict(model, adapter_name=names[0], save_embedding_layers=False)
+    if any(tensor.is_meta for tensor in live.values()):
+        raise CheckpointError(
+            "Some of the PeftModel's weights are offloaded or not loaded. Save it, and give the folder."
+        )
+    tensors = {key: tensor.detach().to("cpu", copy=True) for key, tensor in live.items()}
+    return _pairs(Path("The PeftModel"), config, tensors, spec, getattr(torch, dtype_name))
+
+
+def _pairs(folder: Path, config: Fields, tensors: dict[str, Tensor], spec: ModelSpec, dtype: torch.dtype) -> Pairs:
     pairs = {}
     for module, (stem, scale) in _match(folder, config, tensors, adaptable(spec)).items():
         a, b = (tensors[f"{stem}.lora_{kind}.weight"] for kind in "AB")

@@ -1,10 +1,8 @@
 """A query's choices: each becomes one of the engine's requests, and comes back as pieces."""
 
-import copy
 import itertools
 import time
 from collections.abc import AsyncGenerator, Hashable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -38,7 +36,7 @@ def read_choices(runtime: Runtime, query: Query) -> list[Request]:
         if first.session_id is None and "tools" in options and runtime.plan.slots and runtime.config.prefix_cache:
             first = first._replace(session_id=_conversation(prompt))
         first = first._replace(remote=True)
-        choices += [first, *(_sibling(first, number) for number in range(1, query.n))]
+        choices += [first, *map(first.sibling, range(1, query.n))]
     return choices
 
 
@@ -91,13 +89,6 @@ async def run_choices(runtime: Runtime, choices: list[Request], n: int, metrics:
 
 def _any_news(replies: list[Reply], deadline: float) -> bool:
     return any(reply.has_news() for reply in replies) or time.monotonic() >= deadline
-
-
-def _sibling(first: Request, number: int) -> Request:
-    # Not seed + number, or the second choice of seed 1 would be the first of seed 2.
-    sampling = replace(first.options.sampling, seed=(first.options.sampling.seed + number * 0x9E3779B1) % 2**32)
-    options = replace(first.options, sampling=sampling)
-    return first._replace(options=options, reply_parser=copy.deepcopy(first.reply_parser), session_id=None)
 
 
 def _refuse_early(runtime: Runtime, text: str) -> None:

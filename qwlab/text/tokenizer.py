@@ -6,7 +6,7 @@ that of the class that the config names, so it only loads folders that have no s
 
 import operator
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, SupportsIndex
@@ -25,6 +25,8 @@ _BYTE_OF |= {chr(256 + n): byte for n, byte in enumerate(sorted(set(range(256)) 
 
 class Tokenizer:
     """Text to ids and back. A folder with no tokenizer files gives one that is not `available`."""
+
+    apply_chat_template: Callable[..., list[int]]  # an engine binds it, since rendering a chat builds on this module
 
     def __init__(self, folder: Path) -> None:
         self.folder = Path(folder).absolute()

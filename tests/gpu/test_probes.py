@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from qwlab import Config, InferenceEngine, MaskExperts, Probe, Steer
+from qwlab import Config, InferenceEngine, MaskExperts, Patch, Probe, Project, Steer
 
 KINDS = ("hidden", "routing", "attention", "decay", "state", "lens")
 NEW = 12
@@ -91,3 +91,43 @@ def test_masked_experts_are_never_chosen_and_an_edit_changes_only_its_own_row(en
     for row in (0, 3):
         assert edited[row].tokens == plain[row].tokens
         np.testing.assert_array_equal(edited[row].probes["hidden"].values, plain[row].probes["hidden"].values)
+
+
+def test_a_runs_own_readings_patch_to_the_same_bits_and_anothers_do_not(engine):
+    def last_logits(prompt, steer=None):
+        return engine.complete(prompt, max_new_tokens=0, probes="logits", steer=steer).probes["logits"].values
+
+    prompt, other = PROMPTS[2], PROMPTS[2][::-1]
+    probes = ["hidden", "mixer", "ffn", "heads", Probe("heads", "delta", name="delta")]
+    own, foreign = (engine.complete(each, max_new_tokens=0, probes=probes).probes for each in (prompt, other))
+    plain = last_logits(prompt)
+    for name in own:
+        np.testing.assert_array_equal(last_logits(prompt, Patch(own[name])), plain, err_msg=name)
+        assert np.abs(last_logits(prompt, Patch(foreign[name])) - plain).max() > 0.1
+    np.testing.assert_array_equal(last_logits(prompt, Patch(foreign["hidden"].at(-1), -1)), last_logits(other))
+
+
+def test_a_state_that_is_written_while_decoding_is_read_back_and_carried_on(engine):
+    at = len(PROMPTS[1]) + 5
+    options = {"max_new_tokens": NEW, "temperature": 0, "ignore_eos": True}
+    probes = [Probe("recurrent", positions=[at - 1, at, at + 1]), Probe("state", positions=at)]
+    plain = engine.complete(PROMPTS[1], probes=probes, **options).probes
+    states = plain["recurrent"].values
+    np.testing.assert_allclose(np.linalg.norm(states[1], axis=(-2, -1)), plain["state"].values[0], rtol=1e-3)
+    foreign = engine.complete(PROMPTS[0], max_new_tokens=0, probes="recurrent").probes["recurrent"]
+    patched = engine.complete(PROMPTS[1], probes=probes, steer=Patch(foreign, positions=at), **options).probes
+    before, written, after = patched["recurrent"].values
+    np.testing.assert_array_equal(before, states[0])
+    np.testing.assert_array_equal(written, foreign.values[0])
+    assert np.abs(after - written).mean() < np.abs(after - states[1]).mean()
+
+
+def test_a_projection_decodes_in_graphs_and_features_are_those_of_the_stream(engine):
+    size, source = engine.model.spec.hidden_size, np.random.default_rng(0)
+    direction, encoder = source.normal(size=size), source.normal(size=(32768, size)).astype(np.float32)
+    hidden = decode(engine, [Project(20, direction), None])[0].probes["hidden"].values[:, 20]
+    assert np.abs(hidden @ direction / np.linalg.norm(hidden, axis=1) / np.linalg.norm(direction)).max() < 2e-3
+    probes = [Probe("features", 20, encoder=encoder, top=50), Probe("hidden", 20)]
+    readings = engine.complete(PROMPTS[0], max_new_tokens=3, ignore_eos=True, probes=probes).probes
+    wanted = np.sort(readings["hidden"].values @ encoder.T)[..., :-51:-1]
+    np.testing.assert_allclose(readings["features"].values, wanted, rtol=0.02)

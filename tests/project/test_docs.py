@@ -21,6 +21,7 @@ import urllib.request
 from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
 from typing import NamedTuple
+from unittest.mock import create_autospec
 
 import huggingface_hub.constants
 import pytest
@@ -129,6 +130,10 @@ def run_python(block, request):
     text, names = scaled_down(block.text), {}
     if re.search(r"^import ray$", text, re.MULTILINE):
         text = prepare_ray(text, request)
+    if re.search(r"^import lm_eval$", text, re.MULTILINE):  # its tasks are downloads; test_harness.py runs local ones
+        lm_eval = pytest.importorskip("lm_eval")
+        stand_in = create_autospec(lm_eval.simple_evaluate, return_value={"results": {}})
+        request.getfixturevalue("monkeypatch").setattr(lm_eval, "simple_evaluate", stand_in)
     with ExitStack() as stack:
         if ADDRESS in text or (re.search(r"\bengine\b", text) and "InferenceEngine" not in text):
             engine = stack.enter_context(InferenceEngine(Config()))

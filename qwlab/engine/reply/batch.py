@@ -2,11 +2,11 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from qwlab.checks import is_list
+from qwlab.checks import flag, is_list, whole
 from qwlab.engine.reply.completion import Completion, Reply, Timings
 from qwlab.engine.request.parser import CHAT_OPTIONS, Request, RequestParser
 from qwlab.engine.runtime import Runtime
@@ -15,6 +15,7 @@ from qwlab.errors import QwlabError, RequestError
 from qwlab.progress import Bar
 
 OnCompletion = Callable[[int, Completion], Any]
+MOST_SAMPLES = 2**16
 DECODED_AT_ONCE = 4  # replies that become text between two steps, so that the device always has one to run
 
 
@@ -56,7 +57,26 @@ def _read_items(parser: RequestParser, prompts: Any, options: Mapping[str, Any])
 def run_batch(
     runtime: Runtime, prompts: Any, options: Mapping[str, Any], progress: bool, on_completion: OnCompletion | None
 ) -> list[Completion]:
-    items = _read_items(runtime.parser, prompts, options)
+    return _run_items(runtime, _read_items(runtime.parser, prompts, options), progress, on_completion)
+
+
+def run_samples(runtime: Runtime, prompt: Any, n: Any, options: dict[str, Any]) -> list[Completion]:
+    n, progress = whole("n", n, 1, MOST_SAMPLES), flag("progress", options.pop("progress", False))
+    first = runtime.parser.read(prompt, options)
+    requests = [first, *map(first.sibling, range(1, n))]
+    runtime.parser.check_readings(requests)
+    return _run_items(runtime, requests, progress, None, follow=True)
+
+
+def _run_items(
+    runtime: Runtime,
+    items: Sequence[Request | Completion],
+    progress: bool,
+    on_completion: OnCompletion | None,
+    *,
+    follow: bool = False,
+) -> list[Completion]:
+    """With `follow`, the others wait until the first has read its prompt, and an item that fails raises."""
     results: dict[int, Completion] = {}
     unread: dict[Run, tuple[int, Reply]] = {}
     ended: deque[Run] = deque()
@@ -73,7 +93,8 @@ def run_batch(
         with runtime.guard.hold():  # so that all join the queue before the next step
             for index, item in enumerate(items):
                 if isinstance(item, Request):
-                    reply = runtime.submit(item, ended.append)
+                    leader = next(iter(unread.values()))[1] if follow and unread else None
+                    reply = runtime.submit(item, ended.append, after=leader)
                     unread[reply.run] = index, reply
         for index, item in enumerate(items):
             if isinstance(item, Completion):
@@ -83,6 +104,8 @@ def run_batch(
                 runtime.driver.wait(partial(has_news, runtime.trace.count("step")))
                 for _ in range(min(len(ended), DECODED_AT_ONCE)):
                     index, reply = unread[ended[0]]
+                    if follow and reply.run.error:
+                        raise reply.run.error
                     completion = reply.completion()
                     del unread[ended.popleft()]
                     report(index, completion)

@@ -37,6 +37,7 @@ class Completion:
     prompt_logprobs: list[float] | None = field(default=None, repr=False)  # of each prompt token but the first
     error: str | None = None  # why an item of a batch has finish_reason "abort"
     probes: Readings | None = field(default=None, repr=False, compare=False)
+    prompt_ids: list[int] = field(default_factory=list, repr=False)
 
     def __str__(self) -> str:
         return self.text
@@ -131,6 +132,7 @@ class Reply:
             prompt_logprobs=run.prompt_logprobs if run.options.prompt_logprobs else None,
             error=str(run.error) if run.error else None,
             probes=run.recorder.readings(run.sequence.tokens) if run.recorder else None,
+            prompt_ids=run.sequence.tokens[: run.start],
         )
 
     def _spell(self, tokens: list[int], ending: bool) -> tuple[str, str]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from qwlab.checks import flag
+from qwlab.checks import flag, suggest
 from qwlab.engine.adapters import Adapters
 from qwlab.engine.request.edits import place_edits, read_edits
 from qwlab.engine.request.guide import ANSWERING, OPENING, THINKING, Grammar, Rules
@@ -24,7 +24,8 @@ from qwlab.text.tags import CLOSE, OPEN, THINK
 from qwlab.text.tokenizer import Tokenizer
 
 _TEMPLATE_OPTIONS = ("thinking", "reasoning_effort", "template_options")
-CHAT_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls", "session_id", *_TEMPLATE_OPTIONS)
+PROMPT_OPTIONS = ("tools", "tool_choice", *_TEMPLATE_OPTIONS)
+CHAT_OPTIONS = (*PROMPT_OPTIONS, "parallel_tool_calls", "session_id")
 
 CheckText = Callable[[str], None] | None  # sees a prompt's text before it is tokenised, and may refuse it
 
@@ -53,6 +54,20 @@ def is_chat(prompt: object) -> bool:
 def listed(prompt: Any) -> Any:
     """An iterator can be read only once."""
     return list(prompt) if isinstance(prompt, Iterator) else prompt
+
+
+def chat_ids(tokenizer: Tokenizer, messages: Any, **options: Any) -> list[int]:
+    """The ids that `chat` would run. The options are those of its own that shape the prompt, such as `thinking`."""
+    if unknown := options.keys() - PROMPT_OPTIONS:
+        advice = suggest(min(unknown), PROMPT_OPTIONS, "options")
+        raise RequestError(f"{min(unknown)} does not shape the prompt; {advice}")
+    return _render(tokenizer, listed(messages), options | {"tools": listed(options.get("tools"))}).tokens
+
+
+def _render(tokenizer: Tokenizer, messages: Any, given: Mapping[str, Any], check_text: CheckText = None) -> ChatPrompt:
+    tools = given.get("tools") if choose_tools(given.get("tools"), given.get("tool_choice"))[0] else None
+    options = {name: given.get(name) for name in _TEMPLATE_OPTIONS}
+    return render_chat(tokenizer, messages, tools=tools, check_text=check_text, **options)
 
 
 class RequestParser:
@@ -119,9 +134,7 @@ class RequestParser:
 
     def render(self, messages: Any, given: Mapping[str, Any], check_text: CheckText = None) -> ChatPrompt:
         """The prompt of a chat with these options, whether or not it fits."""
-        tools = given.get("tools") if choose_tools(given.get("tools"), given.get("tool_choice"))[0] else None
-        options = {name: given.get(name) for name in _TEMPLATE_OPTIONS}
-        return render_chat(self.tokenizer, messages, tools=tools, check_text=check_text, **options)
+        return _render(self.tokenizer, messages, given, check_text)
 
     def _read_chat(self, messages: Any, options: Options, extras: Mapping[str, Any], check_text: CheckText) -> Request:
         if not isinstance(session_id := extras.get("session_id"), str | int | None):

@@ -11,7 +11,7 @@ from matplotlib.colors import CenteredNorm, LogNorm, PowerNorm
 from qwlab.engine.engine import InferenceEngine
 from qwlab.errors import RequestError
 from qwlab.lab.frames import token_text
-from qwlab.lab.inside import Directions, ExpertStudy, Sweep, expert_use
+from qwlab.lab.inside import Directions, ExpertStudy, Patching, Sweep, expert_use
 from qwlab.lab.plots.canvas import BLUE, GREY, LAYERS, ORANGE, frame, legend, number, series, whole_ticks
 from qwlab.lab.stored import Conditions
 from qwlab.probes import Reading
@@ -137,4 +137,19 @@ def plot_sweep(sweep: Sweep, ax: Axes | None = None) -> Axes:
         side.plot(rows.groupby("strength")[name].median(), "o-", color=colour)
         side.set_ylabel(label, color=colour)
     right.set_ylim(0, None)
+    return ax
+
+
+def plot_patching(sweep: Patching, ax: Axes | None = None) -> Axes:
+    """How much of the clean answer each patch brings back. Layers with fewer heads leave the rest blank."""
+    rows, across = sweep.to_frame(), sweep.over.removesuffix("s")
+    table = rows.pivot(index="layer", columns=across, values="recovered")
+    title = f"Patching {sweep.part}: {sweep.answer!a} against {sweep.foil!a}"
+    ax = frame(ax, sweep.conditions, title, across, "layer", height=4.4)
+    style = {"cmap": "RdBu", "norm": CenteredNorm(halfrange=max(rows.recovered.abs().max(), 0.01))}
+    _map(ax, table.to_numpy(), list(table), list(table.index), "recovered: 0 is corrupted, 1 is clean", **style)
+    if across == "position" and len(table.columns) <= 2 * LABELLED_POSITIONS:
+        words = [ascii(word.strip(" ") or "_")[1:-1][:12] for word in rows.groupby("position").token.first()]
+        ax.set_xticks(range(len(words)), words, parse_math=False, fontsize="small", rotation=90 * (len(words) > 10))
+        ax.set_xlabel("token of the clean prompt")
     return ax

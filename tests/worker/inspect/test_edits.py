@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +12,8 @@ import torch
 from qwlab import Ablate, BudgetError, MaskExperts, Patch, Probe, Project, RequestError, Steer
 from qwlab.lab.tiny import make_tiny
 from qwlab.memory import ADAPTER_GRAPH_BYTES
-from tests.support.engines import GREEDY, PLAIN, ids, loop_of, pretend_graphs
+from tests.support.engines import GREEDY, MINIATURE, PLAIN, ids, loop_of, pretend_graphs
+from tests.support.paths import ROOT
 from tests.worker.inspect.hooks import BIAS, ENCODER, MOE, assert_true, hooked
 
 U, V = torch.randn(2, 128, generator=torch.Generator().manual_seed(1))
@@ -303,3 +305,11 @@ def test_with_the_kernels(start, tmp_path):
     probes = ["mixer", "ffn", "router", "recurrent", "logits"]
     reply = engine.complete(ids(5), max_new_tokens=1, probes=probes, steer=steer, **GREEDY)
     assert_true(engine, ids(5), reply, edits=edits)
+
+
+def test_the_manuals_hook_is_right_for_a_prompt_of_several_chunks(start):
+    engine, page = start(MINIATURE, max_num_batched_tokens=256), (ROOT / "docs" / "probes.md").read_text("utf-8")
+    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[-1], names := {"engine": engine})
+    assert engine.trace.count("step") > 2 and len(names["prompt"]) > 700
+    seen = hooked(engine.folder, names["prompt"], edits=[("ffn", [1], range(600, 9999), lambda x, *_: x / 2)])[0]
+    np.testing.assert_allclose(names["whole"], seen["ffn"][1], atol=1e-4)

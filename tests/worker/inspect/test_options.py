@@ -143,6 +143,7 @@ def test_readings_become_frames_and_figures(engine, length):
         ax = plots.plot_reading(engine, reading)
         ax.figure.canvas.draw()
         drawn[kind] = ax.images[0].get_array()
+        plt.close(ax.figure)
     np.testing.assert_allclose(drawn["routing"].sum(1), 200)
     np.testing.assert_allclose(drawn["attention"].sum(1), 1, rtol=1e-5)
     np.testing.assert_allclose(drawn["hidden"].T, np.linalg.norm(readings["hidden"].values, axis=-1))
