@@ -5,9 +5,10 @@ import logging
 import os
 import re
 from collections.abc import Mapping
+from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from qwlab.errors import QwlabError
 
@@ -18,10 +19,12 @@ _LAST_COMMA = re.compile(r'("(?:[^"\\\n]|\\.)*")|,(?=\s*[]}])')
 _VARIABLE = re.compile(r"\$\{(?:env:)?([^}]*?)(?::-([^}]*))?\}")
 
 
-def read_text(path: Path | str, error: type[QwlabError], *, errors: str = "strict", fd: int | None = None) -> str:
-    """From UTF-8 or UTF-16, with every line ending in a line feed. With `fd`, `path` is only that file's name."""
+def read_text(
+    path: Path | str, error: type[QwlabError], *, errors: str = "strict", stream: IO[bytes] | None = None
+) -> str:
+    """From UTF-8 or UTF-16, with every line ending in a line feed. With `stream`, `path` is only its name."""
     try:
-        with open(os.path.expanduser(path) if fd is None else os.dup(fd), "rb") as file:
+        with nullcontext(stream) if stream else open(os.path.expanduser(path), "rb") as file:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise error(f"{path} is over {MAX_BYTES >> 20} MiB, which is the most that is read. Is it the right file?")

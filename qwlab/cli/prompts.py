@@ -1,5 +1,6 @@
 """Prompts from files and standard input."""
 
+import io
 import json
 import re
 import sys
@@ -41,7 +42,9 @@ def stdin_is_terminal() -> bool:
 
 
 def _read(name: str) -> str:
-    name, fd = ("standard input", sys.stdin.fileno() if sys.stdin else -1) if name == STDIN else (name, None)
-    if not (text := read_text(name, RequestError, fd=fd)).strip():
+    name, stream = (
+        ("standard input", sys.stdin.buffer if sys.stdin else io.BytesIO()) if name == STDIN else (name, None)
+    )
+    if not (text := read_text(name, RequestError, stream=stream)).strip():
         raise RequestError(f"There is no prompt: {name} is empty.")
     return text
