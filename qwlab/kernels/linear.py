@@ -1,5 +1,7 @@
 """Projections. One token takes a single fused kernel; more take the matrix units, through cuBLAS if plain."""
 
+from dataclasses import replace
+
 import torch
 import triton
 import triton.language as tl
@@ -16,21 +18,21 @@ from qwlab.ops.weights import Norm, Projection
 
 @triton.jit
 def _matvec(x, weights, scales, zeros, order, norm, bias, residual, out, eps, N: tl.constexpr, K: tl.constexpr,
-            BITS: tl.constexpr, GROUP: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, BLOCK_K: tl.constexpr,
-            PDL: tl.constexpr):  # fmt: skip
+            BITS: tl.constexpr, GROUP: tl.constexpr, CODING: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr,
+            BLOCK_K: tl.constexpr, PDL: tl.constexpr):  # fmt: skip
     """One program computes ROWS outputs. Each redoes the norm, which is cheaper than a launch."""
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     expert = tl.zeros((), tl.int32)
     for block in tl.static_range(tl.constexpr((K + BLOCK_K - 1) // BLOCK_K)):
         k = run_starts(block * BLOCK_K, BLOCK_K, BITS)
-        tile = fetch(weights, scales, zeros, expert, rows, k, k < K, N, K, BITS, GROUP)
+        tile = fetch(weights, scales, zeros, expert, rows, k, k < K, N, K, BITS, GROUP, CODING)
         if block == 0:
             wait(PDL)
             if residual is not None:
                 before = tl.load(residual + rows, rows < N)
-            runs, squares = multiply(tile, x, norm, order, expert, k, k < K, K, BITS, GROUP, GATED)
+            runs, squares = multiply(tile, x, norm, order, expert, k, k < K, K, BITS, GROUP, CODING, GATED)
         else:
-            more, square = multiply(tile, x, norm, order, expert, k, k < K, K, BITS, GROUP, GATED)
+            more, square = multiply(tile, x, norm, order, expert, k, k < K, K, BITS, GROUP, CODING, GATED)
             runs, squares = runs + more, squares + square
     y = row_sums(runs)
     if norm is not None:
@@ -90,7 +92,7 @@ def _many_tokens(x: Tensor, matrix: Matrix, bias: Tensor | None, residual: Tenso
     if isinstance(matrix, QuantWeight):
         if matrix.order is not None:
             x = x.index_select(1, matrix.order)
-            matrix = QuantWeight(matrix.codes, matrix.scales, matrix.zeros, None, matrix.bits)
+            matrix = replace(matrix, order=None)
         matmul(x, matrix, out, bias=bias, residual=residual)
     elif tile := tiles.skinny(card_of(x), len(x), *matrix.shape):
         n, k = matrix.shape
@@ -138,7 +140,7 @@ def linear(
             _many_tokens(x, part, bias, added, mine)
             continue
         stored = layout(part)
-        tile = tiles.matvec(card_of(x), n, k, stored["BITS"])
+        tile = tiles.matvec(card_of(x), n, k, stored["BITS"], stored["CODING"])
         launch(
             _matvec, (ceil_div(n, tile["ROWS"]),), x, *pointers(part), norm and norm.weight, bias, added, mine,
             norm.eps if norm else 0.0, N=n, K=k, GATED=gated, **stored, **tile,

@@ -19,11 +19,11 @@ def _shrink(x, a, owners, adapters, norm, mix, out, eps, STRIDE: tl.constexpr, M
     """One program computes ROWS lines of one token. EARLY means that x was finished two kernels ago."""
     rows, token = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
     first, k = tl.zeros((), tl.int32), run_starts(0, BLOCK_K, 16)
-    tile, owner = fetch(a, None, None, first, rows, k, k < K, N, K, 16, 0), tl.load(owners + rows)
+    tile, owner = fetch(a, None, None, first, rows, k, k < K, N, K, 16, 0, "int"), tl.load(owners + rows)
     if not EARLY:
         wait(PDL)
     mine = owner == tl.load(adapters + token)
-    runs, squares = multiply(tile, x + token * STRIDE, norm, None, first, k, k < K, K, 16, 0, GATED)
+    runs, squares = multiply(tile, x + token * STRIDE, norm, None, first, k, k < K, K, 16, 0, "int", GATED)
     y = row_sums(runs)
     if norm is not None:
         y *= tl.rsqrt(tl.sum(squares) / K + eps)

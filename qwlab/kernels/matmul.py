@@ -19,16 +19,29 @@ from qwlab.ops.quant import Matrix
 
 @triton.jit
 def _load(weights, scales, zeros, expert, rows, step, N: tl.constexpr, K: tl.constexpr, BLOCK_K: tl.constexpr,
-          BITS: tl.constexpr):  # fmt: skip
-    """One step along K of `rows`: weights or words of codes, their scale and their zero."""
+          BITS: tl.constexpr, GROUP: tl.constexpr, CODING: tl.constexpr):  # fmt: skip
+    """One step along K of `rows`: weights, or a span's words of codes and its groups' scales and zeros."""
     WORDS: tl.constexpr = BLOCK_K * BITS // 16
     words = tl.arange(0, WORDS)[None, :]
     if BITS == 16:
-        return tl.load(weights + (expert * N + rows) * K + step * BLOCK_K + words), 1.0, 0.0
+        return tl.load(weights + (expert * N + rows) * K + step * BLOCK_K + words), (1.0,), (0.0,)
     else:
-        line = (expert * (K // BLOCK_K) + step) * N + rows
-        zero = 2.0 ** (BITS - 1) if zeros is None else tl.load(zeros + line).to(tl.float32)
-        return tl.load(weights + line * WORDS + words), tl.load(scales + line), zero
+        GROUPS: tl.constexpr = BLOCK_K // GROUP
+        span = expert * (K // BLOCK_K) + step
+        line = span * N + rows
+        first = line if GROUPS == 1 else span * GROUPS * N + rows
+        span_scales, span_zeros = (), ()
+        for group in tl.static_range(GROUPS):
+            if zeros is None:
+                span_zeros += (2.0 ** (BITS - 1),)
+            elif CODING == "float":
+                span_zeros += (tl.load(zeros + expert * N + rows),)
+            else:
+                span_zeros += (tl.load(zeros + first + group * N).to(tl.float32),)
+        codes = tl.load(weights + line * WORDS + words)
+        for group in tl.static_range(GROUPS):
+            span_scales += (tl.load(scales + first + group * N),)
+        return codes, span_scales, span_zeros
 
 
 @triton.jit
@@ -41,7 +54,7 @@ def _inputs(x_rows, order, expert, k, K: tl.constexpr):
 @triton.jit(do_not_specialize=["tokens"])
 def _matmul(x, weights, scales, zeros, order, up_weights, up_scales, up_zeros, up_order, bias, residual, out,
             counts, members, tokens, X_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr, N: tl.constexpr,
-            K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, EXPERTS: tl.constexpr,
+            K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, CODING: tl.constexpr, EXPERTS: tl.constexpr,
             EXPERT_BLOCK: tl.constexpr, PICKS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_T: tl.constexpr,
             BLOCK_K: tl.constexpr, AHEAD: tl.constexpr, FAST: tl.constexpr, PDL: tl.constexpr):  # fmt: skip
     """One program computes BLOCK_N outputs for BLOCK_T tokens, all of one expert. Spare programs leave at once."""
@@ -63,17 +76,17 @@ def _matmul(x, weights, scales, zeros, order, up_weights, up_scales, up_zeros, u
     total = tl.zeros((BLOCK_N, BLOCK_T), tl.float32)
     up_total = tl.zeros((BLOCK_N, BLOCK_T), tl.float32)
     for step in range(K // BLOCK_K):
-        stored = _load(weights, scales, zeros, expert, rows, step, N, K, BLOCK_K, BITS)
+        stored = _load(weights, scales, zeros, expert, rows, step, N, K, BLOCK_K, BITS, GROUP, CODING)
         if up_weights is not None:
-            up_stored = _load(up_weights, up_scales, up_zeros, expert, rows, step, N, K, BLOCK_K, BITS)
+            up_stored = _load(up_weights, up_scales, up_zeros, expert, rows, step, N, K, BLOCK_K, BITS, GROUP, CODING)
         for part in tl.static_range(BLOCK_K // PART):
             k = step * BLOCK_K + part * PART + tl.arange(0, PART)
             inputs = _inputs(x_rows, order, expert, k, K)
-            total = tl.dot(expand(stored, part, BITS, FAST).to(inputs.dtype), inputs, total)
+            total = tl.dot(expand(stored, part, BITS, CODING, FAST).to(inputs.dtype), inputs, total)
             if up_weights is not None:
                 if order is not None or up_order is not None:
                     inputs = _inputs(x_rows, up_order, expert, k, K)
-                up_total = tl.dot(expand(up_stored, part, BITS, FAST).to(inputs.dtype), inputs, up_total)
+                up_total = tl.dot(expand(up_stored, part, BITS, CODING, FAST).to(inputs.dtype), inputs, up_total)
 
     if up_weights is not None:
         total = silu(total) * up_total
@@ -114,7 +127,8 @@ def matmul(
         token_tiles = min(experts * ceil_div(tokens, block_t), len(out) // block_t + min(experts, len(out)))
         return (token_tiles * ceil_div(n, rows),)
 
-    simple = stored == {"BITS": 4, "GROUP": 128} and all(t is None for t in pointers(matrix)[2:] + pointers(up)[2:])
+    extras = pointers(matrix)[2:] + pointers(up)[2:]
+    simple = stored == {"BITS": 4, "GROUP": 128, "CODING": "int"} and all(t is None for t in extras)
     if simple and fast and (tile := tiles.hopper_matmul(card, mean, n, k, up is not None)):
         from qwlab.kernels.hopper.matmul import int4_matmul
 
@@ -122,7 +136,8 @@ def matmul(
         matrices = pointers(matrix)[:2] + pointers(up)[:2]
         launch(int4_matmul, grid(tile["BLOCK_T"], rows), x, *matrices, *operands, **shape, **tile)
         return
-    tile = tiles.matmul(card, mean, n, k, stored["GROUP"], up is not None, routing is not None)
+    span = 0 if isinstance(matrix, Tensor) else matrix.span
+    tile = tiles.matmul(card, mean, n, k, span, up is not None, routing is not None)
     launch(
         _matmul, grid(tile["BLOCK_T"], tile["BLOCK_N"]), x, *pointers(matrix), *pointers(up), *operands, FAST=fast,
         **shape, **stored, **tile,

@@ -29,9 +29,9 @@ def _reroute(logits, EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr, PICKS: t
 @triton.jit
 def _gate_up(h, inputs, norm, gate, gate_scales, gate_zeros, gate_order, up, up_scales, up_zeros, up_order, hidden,
              eps, STRIDE: tl.constexpr, N: tl.constexpr, K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
-             SHARED: tl.constexpr, EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr, PICKS: tl.constexpr,
-             PICK_BLOCK: tl.constexpr, ROWS: tl.constexpr, BLOCK_K: tl.constexpr, WARPS: tl.constexpr,
-             PDL: tl.constexpr):  # fmt: skip
+             CODING: tl.constexpr, SHARED: tl.constexpr, EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr,
+             PICKS: tl.constexpr, PICK_BLOCK: tl.constexpr, ROWS: tl.constexpr, BLOCK_K: tl.constexpr,
+             WARPS: tl.constexpr, PDL: tl.constexpr):  # fmt: skip
     """One program computes ROWS activations of one pick of one token, after routing the token for itself."""
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     pick, token = tl.program_id(1), tl.program_id(2)
@@ -41,10 +41,10 @@ def _gate_up(h, inputs, norm, gate, gate_scales, gate_zeros, gate_order, up, up_
     x = h + token * K
     for block in tl.static_range(tl.constexpr((K + BLOCK_K - 1) // BLOCK_K)):
         k = run_starts(block * BLOCK_K, BLOCK_K, BITS)
-        gate_tile = fetch(gate, gate_scales, gate_zeros, expert, rows, k, k < K, N, K, BITS, GROUP)
-        up_tile = fetch(up, up_scales, up_zeros, expert, rows, k, k < K, N, K, BITS, GROUP)
-        more_gate, square = multiply(gate_tile, x, norm, gate_order, expert, k, k < K, K, BITS, GROUP, False)
-        more_up, _ = multiply(up_tile, x, norm, up_order, expert, k, k < K, K, BITS, GROUP, False)
+        gate_tile = fetch(gate, gate_scales, gate_zeros, expert, rows, k, k < K, N, K, BITS, GROUP, CODING)
+        up_tile = fetch(up, up_scales, up_zeros, expert, rows, k, k < K, N, K, BITS, GROUP, CODING)
+        more_gate, square = multiply(gate_tile, x, norm, gate_order, expert, k, k < K, K, BITS, GROUP, CODING, False)
+        more_up, _ = multiply(up_tile, x, norm, up_order, expert, k, k < K, K, BITS, GROUP, CODING, False)
         if block == 0:
             gates, ups, squares = more_gate, more_up, square
         else:
@@ -57,10 +57,10 @@ def _gate_up(h, inputs, norm, gate, gate_scales, gate_zeros, gate_order, up, up_
 @triton.jit
 def _down(hidden, inputs, down, scales, zeros, order, shared, shared_scales, shared_zeros, shared_order, residual, out,
           STRIDE: tl.constexpr, N: tl.constexpr, K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
-          SHARED_BITS: tl.constexpr, SHARED_GROUP: tl.constexpr, SHARED_BLOCK: tl.constexpr, SHARED: tl.constexpr,
-          EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr, PICKS: tl.constexpr, PICK_BLOCK: tl.constexpr,
-          RENORMALIZE: tl.constexpr, ROWS: tl.constexpr, BLOCK_K: tl.constexpr, WARPS: tl.constexpr,
-          PDL: tl.constexpr):  # fmt: skip
+          CODING: tl.constexpr, SHARED_BITS: tl.constexpr, SHARED_GROUP: tl.constexpr, SHARED_CODING: tl.constexpr,
+          SHARED_BLOCK: tl.constexpr, SHARED: tl.constexpr, EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr,
+          PICKS: tl.constexpr, PICK_BLOCK: tl.constexpr, RENORMALIZE: tl.constexpr, ROWS: tl.constexpr,
+          BLOCK_K: tl.constexpr, WARPS: tl.constexpr, PDL: tl.constexpr):  # fmt: skip
     """One program computes ROWS outputs of one token over all its picks, so sums need no atomics and repeat exactly.
 
     The router finished two kernels ago, so routing, the shared expert and the first fetch all come before the wait.
@@ -77,20 +77,20 @@ def _down(hidden, inputs, down, scales, zeros, order, shared, shared_scales, sha
         pick, k, live = at // K, at % K, at < PICKS * K
         index = tl.minimum((block * BLOCK_K + tl.arange(0, BLOCK_K * BITS // 128) * (128 // BITS)) // K, PICKS - 1)
         expert, share = along(tl.gather(ids, index, 0), RUNS), along(tl.gather(shares, index, 0), RUNS)
-        tile = fetch(down, scales, zeros, expert, rows, k, live, N, K, BITS, GROUP)
+        tile = fetch(down, scales, zeros, expert, rows, k, live, N, K, BITS, GROUP, CODING)
         if block == 0:
             if SHARED:
                 first, j = tl.zeros((), tl.int32), run_starts(0, SHARED_BLOCK, SHARED_BITS)
                 shared_tile = fetch(shared, shared_scales, shared_zeros, first, rows, j, j < SHARED, N,
-                                    SHARED, SHARED_BITS, SHARED_GROUP)  # fmt: skip
+                                    SHARED, SHARED_BITS, SHARED_GROUP, SHARED_CODING)  # fmt: skip
                 part, _unused = multiply(shared_tile, line, None, shared_order, first, j, j < SHARED, SHARED,
-                                         SHARED_BITS, SHARED_GROUP, True)  # fmt: skip
+                                         SHARED_BITS, SHARED_GROUP, SHARED_CODING, True)  # fmt: skip
                 y += row_sums(part) * tl.sigmoid(tl.load(line + 2 * SHARED + EXPERTS).to(tl.float32))
             if residual is not None:
                 y += tl.load(residual + token * N + rows, rows < N).to(tl.float32)
             wait(PDL)
         x = hidden + (token * PICKS + pick) * K
-        runs, _ = multiply(tile, x, None, order, expert, k, live, K, BITS, GROUP, False)
+        runs, _ = multiply(tile, x, None, order, expert, k, live, K, BITS, GROUP, CODING, False)
         y += row_sums(runs * share)
     tl.store(out + token * N + rows, y, rows < N)
 
@@ -130,14 +130,14 @@ def _few_tokens(
     hidden = h.new_empty(tokens, spec.picks, spec.width)
     common = {"STRIDE": inputs.stride(0), **sizes(spec)}
     stored = layout(weights.gate)
-    tile = tiles.expert_gate_up(card_of(h), tokens, size, stored["BITS"])
+    tile = tiles.expert_gate_up(card_of(h), tokens, size, stored["BITS"], stored["CODING"])
     launch(
         _gate_up, (ceil_div(spec.width, tile["ROWS"]), spec.picks, tokens),
         h, inputs, weights.norm.weight, *pointers(weights.gate), *pointers(weights.up), hidden, weights.norm.eps,
         N=spec.width, K=size, WARPS=tile["num_warps"], **common, **stored, **tile,
     )  # fmt: skip
     stored = layout(weights.down)
-    tile = tiles.expert_down(card_of(h), tokens, spec.picks * spec.width, stored["BITS"])
+    tile = tiles.expert_down(card_of(h), tokens, spec.picks * spec.width, stored["BITS"], stored["CODING"])
     launch(
         _down, (ceil_div(size, tile["ROWS"]), tokens),
         hidden, inputs, *pointers(weights.down), *pointers(weights.shared_down), residual, out,

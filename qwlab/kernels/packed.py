@@ -1,7 +1,38 @@
-"""From words of codes to weights for the matrix units."""
+"""From words of codes to weights. Floats are read by moving bits, since Ampere has no FP8 or FP4 type."""
 
 import triton
 import triton.language as tl
+
+from qwlab.ops.quant import IQ4_LEVELS
+
+# Eight levels as the bytes of one number.
+_IQ4_LOW, _IQ4_HIGH = (
+    tl.constexpr(int.from_bytes(bytes(level % 256 for level in half), "little", signed=True))
+    for half in (IQ4_LEVELS[:8], IQ4_LEVELS[8:])
+)
+
+
+@triton.jit
+def tiny_floats(words, SHIFT: tl.constexpr, BITS: tl.constexpr):
+    """One plane of e4m3 or e2m1 codes, divided by 2^120 or 2^126, which is the difference in bias from fp32.
+
+    The sign goes to the top and the rest to the end of fp32's exponent, so subnormal codes come out right too.
+    """
+    top = words.to(tl.int32) << (32 - BITS - SHIFT)
+    kept = (top >> 4) & -0x78100000 if BITS == 8 else (top >> 6) & -0x7E400000  # 0x87F00000, 0x81C00000
+    return kept.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def iq4_levels(words, SHIFT: tl.constexpr):
+    code = (words.to(tl.int32) >> SHIFT) & 15
+    half = tl.where(code < 8, tl.full((), _IQ4_LOW, tl.int64), tl.full((), _IQ4_HIGH, tl.int64))
+    return (half >> ((code & 7) * 8)).to(tl.int8).to(tl.float32)
+
+
+@triton.jit
+def nvfp4_scale(stored, factor):
+    return tiny_floats(stored, 0, 8) * 2.0**120 * factor
 
 
 @triton.constexpr_function
@@ -23,8 +54,14 @@ def nibbles(words, scale, zero, SHIFT: tl.constexpr):
 
 
 @triton.jit
-def _plane(words, scale, zero, SHIFT: tl.constexpr, BITS: tl.constexpr, FAST: tl.constexpr):
-    if FAST and BITS == 4:
+def _plane(words, scale, zero, SHIFT: tl.constexpr, BITS: tl.constexpr, CODING: tl.constexpr, FAST: tl.constexpr):
+    if CODING == "iq4":
+        return iq4_levels(words, SHIFT) * scale.to(tl.float32)
+    elif CODING == "float" and BITS == 8:
+        return tiny_floats(words, SHIFT, 8) * 2.0**120 * scale.to(tl.float32)
+    elif CODING == "float":
+        return tiny_floats(words, SHIFT, 4) * 2.0**126 * nvfp4_scale(scale, zero)
+    elif FAST and BITS == 4:
         weights = nibbles(words, scale, zero, SHIFT)
         if isinstance(zero, tl.tensor) and len(zero.shape):
             # A stored zero need not be whole, as in GGUF's Q4_K, and `nibbles` has rounded it.
@@ -36,14 +73,15 @@ def _plane(words, scale, zero, SHIFT: tl.constexpr, BITS: tl.constexpr, FAST: tl
 
 
 @triton.jit
-def expand(tile, PART: tl.constexpr, BITS: tl.constexpr, FAST: tl.constexpr):
+def expand(tile, PART: tl.constexpr, BITS: tl.constexpr, CODING: tl.constexpr, FAST: tl.constexpr):
     """The weights of one plane; or of two, if one is narrower than the matrix units take. FAST gives bf16."""
-    words, scale, zero = tile
+    words, scales, zeros = tile
     if BITS == 16:
         return words
     elif words.shape[1] >= 16:
-        return _plane(words, scale, zero, PART * BITS, BITS, FAST)
+        return _plane(words, scales[0], zeros[0], PART * BITS, BITS, CODING, FAST)
     else:
-        low = _plane(words, scale, zero, 8 * PART, BITS, FAST)
-        pair = tl.join(low, _plane(words, scale, zero, 8 * PART + BITS, BITS, FAST))
+        GROUP: tl.constexpr = PART * len(scales) * BITS // 8
+        low = _plane(words, scales[GROUP], zeros[GROUP], 2 * PART * BITS, BITS, CODING, FAST)
+        pair = tl.join(low, _plane(words, scales[GROUP], zeros[GROUP], (2 * PART + 1) * BITS, BITS, CODING, FAST))
         return pair.permute(0, 2, 1).reshape(words.shape[0], 16)

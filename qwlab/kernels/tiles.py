@@ -12,22 +12,27 @@ MOST_SPLITS = 128
 ROOMY = 200_000  # bytes of shared memory: Hopper has more, Ampere and Ada less
 
 
-def matvec(card: Card, n: int, k: int, bits: int) -> Tile:
+def _fewer_rows(rows: int, bits: int, coding: str) -> int:
+    """2-bit and IQ4 codes need more registers for each row, and would spill. Not timed."""
+    return max(rows // (4 if bits == 2 or coding == "iq4" else 1), 1)
+
+
+def matvec(card: Card, n: int, k: int, bits: int, coding: str) -> Tile:
     block_k = min(power_of_two(k), 4096)
     if not card.capability:
         return {"ROWS": 256, "BLOCK_K": min(block_k, 128)}
     weights = 8192 if k < 2048 or bits < 16 else 2048 if n >= 2048 else 16384 if k == 2048 else 4096
-    rows = max(weights * (16 // bits) // block_k, 1)
-    return {"ROWS": min(rows, 16 if k > 128 else 64), "BLOCK_K": block_k, "num_warps": 4}
+    rows = _fewer_rows(weights * (16 // bits) // block_k, bits, coding)
+    return {"ROWS": min(rows, 16 if k > 128 else 64), "BLOCK_K": block_k, "num_warps": min(bits, 4)}
 
 
-def expert_gate_up(card: Card, tokens: int, k: int, bits: int) -> Tile:
-    rows = 64 if not card.capability else max((16 if tokens == 1 else 32) // bits, 2)
+def expert_gate_up(card: Card, tokens: int, k: int, bits: int, coding: str) -> Tile:
+    rows = 64 if not card.capability else max(_fewer_rows((16 if tokens == 1 else 32) // bits, bits, coding), 2)
     return {"ROWS": rows, "BLOCK_K": min(power_of_two(k), 2048), "num_warps": bits // 2}
 
 
-def expert_down(card: Card, tokens: int, k: int, bits: int) -> Tile:
-    rows = 64 if not card.capability else max((16 if tokens == 1 else 32) // bits, 2)
+def expert_down(card: Card, tokens: int, k: int, bits: int, coding: str) -> Tile:
+    rows = 64 if not card.capability else max(_fewer_rows((16 if tokens == 1 else 32) // bits, bits, coding), 2)
     return {"ROWS": rows, "BLOCK_K": min(power_of_two(k), 4096), "num_warps": bits // 2}
 
 
@@ -51,13 +56,13 @@ def skinny(card: Card, tokens: int, n: int, k: int) -> Tile | None:
     }
 
 
-def matmul(card: Card, tokens: int, n: int, k: int, group: int, gated: bool, routed: bool) -> Tile:
-    """`tokens` is the mean for one expert; `group` is 0 for plain weights."""
-    if not routed and not group:
+def matmul(card: Card, tokens: int, n: int, k: int, span: int, gated: bool, routed: bool) -> Tile:
+    """`tokens` is the mean for one expert; `span` is 0 for plain weights."""
+    if not routed and not span:
         tile = {"BLOCK_N": 64, "BLOCK_T": max(power_of_two(tokens), 16), "BLOCK_K": math.gcd(k, 128)}
         return tile | {"AHEAD": _ahead(n, k), "num_stages": 6 if card.shared_bytes > ROOMY and n <= 4096 else 4}
     block_t = 16 if tokens <= 12 else 64 if tokens <= 192 else 128
-    block_k = group or math.gcd(k, 64)
+    block_k = span or math.gcd(k, 64)
     block_n = 64 if gated or block_t == 16 else 128
     stages = 4 if block_t == 16 else 3 if card.shared_bytes > ROOMY else 2
     tile = {"BLOCK_N": block_n, "BLOCK_T": block_t, "BLOCK_K": block_k, "AHEAD": 0, "num_stages": stages}

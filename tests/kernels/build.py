@@ -77,10 +77,13 @@ def unwritten_matrix(*shape, format="plain"):
     if (kind := cases.FORMATS[format]) is None:
         return empty(*shape)
     bits, group = kind["bits"], kind["group"]
-    scales = empty(*stack, k // group, n, dtype=torch.float16)
+    span, factors = max(group, 128 // bits), empty(*stack, 1, n, dtype=torch.float32) if kind.get("factors") else None
+    scales = empty(*stack, k // group, n, dtype=torch.float16 if factors is None else torch.uint8)
     order = empty(*stack, k, dtype=torch.int32) if kind.get("order") else None
-    codes = empty(*scales.shape, group * bits // 16, dtype=torch.int16)
-    return QuantWeight(codes, scales, scales if kind.get("zeros") else None, order, bits)
+    codes = empty(*stack, k // span, n, span * bits // 16, dtype=torch.int16)
+    return QuantWeight(
+        codes, scales, scales if kind.get("zeros") else None, order, bits, kind.get("coding", "int"), factors
+    )
 
 
 def launch_projections():
@@ -90,7 +93,7 @@ def launch_projections():
         TRITON.linear(empty(tokens, 8192), Projection((empty(2048, 4096),)), gated=True, residual=x)
     ids = empty(16, dtype=torch.int32)
     TRITON.lora(empty(1, 2048), Bank(empty(16, 2048), empty(9216, 16), ids), ids, norm=cases.norm(2048))
-    for format, tokens in [("int4", 1), ("int4", 300), ("int8 zeros", 300)]:
+    for format, tokens in [("int4", 1), ("int4", 300), ("int8 zeros", 300), ("fp8", 1), ("nvfp4", 1)]:
         TRITON.linear(empty(tokens, 5120), Projection((cases.matrix(17408, 5120, format=format),)))
 
 
@@ -99,6 +102,7 @@ def launch_experts():
         (cases.HEADLINE_EXPERTS, "int4", (1, 32, 1024, 8192)),
         (ExpertSpec(128, 8, 768), "plain", (1, 8192)),
         (cases.HEADLINE_EXPERTS, "int4 zeros order", (32,)),
+        *[(cases.HEADLINE_EXPERTS, format, (1, 8192)) for format in ("fp8", "nvfp4", "q2_k", "iq4")],
     ]:
         for tokens in sizes:
             h = empty(tokens, 2048)

@@ -27,7 +27,11 @@ FORMATS = {
     "q4_k": {"bits": 4, "group": 32, "zeros": True, "fractions": True},
     "q5_k": {"bits": 8, "group": 32, "zeros": True, "fractions": True},
     "q6_k": {"bits": 8, "group": 16},
-    "q2_k": {"bits": 8, "group": 16, "zeros": True, "fractions": True},
+    "q2_k": {"bits": 2, "group": 16, "zeros": True, "fractions": True},
+    "q3_k": {"bits": 4, "group": 16},
+    "iq4": {"bits": 4, "group": 32, "coding": "iq4"},
+    "fp8": {"bits": 8, "group": 128, "coding": "float"},
+    "nvfp4": {"bits": 4, "group": 16, "coding": "float", "factors": True},
     "int8 zeros": {"bits": 8, "group": 64, "zeros": True},
 }
 
@@ -50,7 +54,15 @@ def matrix(*shape, format="plain"):
     zeros = torch.randint(levels // 4, 3 * levels // 4, groups, device=DEVICE) if kind.get("zeros") else None
     zeros = zeros + torch.rand(groups, device=DEVICE) if kind.get("fractions") else zeros
     order = torch.rand(*stack, k, device=DEVICE).argsort().int() if kind.get("order") else None
-    return QuantWeight.pack(codes, scales, zeros, order, bits=kind["bits"])
+    coding, factors = kind.get("coding", "int"), None
+    if kind.get("factors"):
+        scales = torch.randint(127, groups, device=DEVICE, dtype=torch.uint8)  # every e4m3 from 0 to 448
+        factors = (0.5 + torch.rand(*stack, 1, n, device=DEVICE)) / 300 / k**0.5
+    elif coding == "float":
+        codes, scales = codes.masked_fill(codes & 127 == 127, 1), scales.float()  # those two are NaN
+    elif coding == "iq4":
+        scales /= 16
+    return QuantWeight.pack(codes, scales, zeros, order, bits=kind["bits"], coding=coding, factors=factors)
 
 
 def experts(hidden, spec, format="int4", shared_format="plain"):

@@ -7,6 +7,7 @@ from qwlab.kernels import TRITON
 from qwlab.kernels.route import route
 from qwlab.ops import TORCH
 from qwlab.ops import moe as plain_moe
+from qwlab.ops.quant import QuantWeight
 from qwlab.ops.weights import Bank, Projection
 from qwlab.spec import ExpertSpec
 
@@ -47,9 +48,23 @@ def test_logits_come_out_in_fp32(tokens):
     assert_close(out, TORCH.linear(wide(x), wide(projection)), 1e-5)
 
 
+@pytest.mark.parametrize("tokens", [1, 16])
+@pytest.mark.parametrize("format", ["fp8", "nvfp4", "iq4"])
+def test_each_code_has_its_own_value(format, tokens):
+    """In a sum, a wrong subnormal would hide behind the large codes."""
+    like = matrix(256, 128, format=format)
+    codes = (torch.arange(256, device=like.codes.device) % 2**like.bits).to(torch.uint8)
+    codes = codes.masked_fill(codes & 127 == 127, 0)[:, None].expand(-1, 128)
+    weight = QuantWeight.pack(codes, like.scales, bits=like.bits, coding=like.coding, factors=like.factors)
+    x = randn(tokens, 128).abs()
+    got, wanted = TRITON.linear(x, Projection((weight,))), TORCH.linear(wide(x), Projection((weight,)))
+    assert_close(got.T, wanted.T)
+
+
+@pytest.mark.parametrize("format", ["int4", "fp8", "nvfp4"])
 @pytest.mark.parametrize("scale", [1e-6, 1e6])
-def test_packed_codes_keep_their_precision_for_tiny_and_huge_inputs(scale):
-    projection, x = Projection((matrix(64, 256, format="int4"),)), randn(1, 256, scale=scale)
+def test_packed_codes_keep_their_precision_for_tiny_and_huge_inputs(scale, format):
+    projection, x = Projection((matrix(64, 256, format=format),)), randn(1, 256, scale=scale)
     assert_close(TRITON.linear(x, projection), TORCH.linear(wide(x), projection))
 
 
@@ -95,6 +110,13 @@ def test_experts_with_no_shared_one_no_renormalising_and_no_residual(tokens):
 @pytest.mark.parametrize("tokens", [1, 4, 32, 1000, 8192])
 def test_experts_at_full_size(tokens):
     check_experts(2048, HEADLINE_EXPERTS, tokens)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 32, 8192])
+@pytest.mark.parametrize("format", ["fp8", "nvfp4", "q2_k", "iq4"])
+def test_experts_of_other_codings_at_full_size(format, tokens):
+    check_experts(2048, HEADLINE_EXPERTS, tokens, format, format)
 
 
 @pytest.mark.gpu

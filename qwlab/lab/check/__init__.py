@@ -183,7 +183,7 @@ def _weight_offsets(engine: InferenceEngine) -> list[Figure]:
     """For each layer with 4-bit matrices, the furthest that the mean of one is from zero, in quantisation steps."""
     figures = []
     for name, (_, module) in layers_of(engine).items():
-        matrices = [matrix for matrix in _quantised(module.weights) if matrix.bits == 4]
+        matrices = [matrix for matrix in _quantised(module.weights) if (matrix.bits, matrix.coding) == (4, "int")]
         if means := [abs(m.dequantize().mean().item()) / (m.scales.abs().mean().item() or 1) for m in matrices]:
             figures.append(Figure("worst mean of 4-bit weights", max(means), MAX_WEIGHT_OFFSET, f"({name})"))
     return figures
