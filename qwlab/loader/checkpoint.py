@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from qwlab.loader.files import refuse_lfs_pointer
 
 Shape = tuple[int, ...]
 DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "I32": torch.int32}
-DTYPES |= {"U8": torch.uint8, "F8_E4M3": torch.float8_e4m3fn}
+DTYPES |= {"U8": torch.uint8, "I8": torch.int8, "F8_E4M3": torch.float8_e4m3fn}
 FLOATS = ("BF16", "F16", "F32", "F64")
 
 
@@ -34,8 +34,11 @@ class TensorInfo(NamedTuple):
         return self.rows(index, index + 1)._replace(shape=self.shape[1:])
 
 
-def read_headers(paths: Sequence[Path]) -> dict[str, TensorInfo]:
-    """Of safetensors files. The library checks them, but does not tell the offsets."""
+def read_headers(paths: Sequence[Path], homes: Mapping[str, str]) -> dict[str, TensorInfo]:
+    """Of safetensors files. The library checks them, but does not tell the offsets.
+
+    A tensor that is in two of them comes from the one that `homes` names.
+    """
     tensors: dict[str, TensorInfo] = {}
     for shard, path in enumerate(paths):
         refuse_lfs_pointer(path)
@@ -44,9 +47,13 @@ def read_headers(paths: Sequence[Path]) -> dict[str, TensorInfo]:
                 header, base = json.loads(file.read(int.from_bytes(file.read(8), "little"))), file.tell()
         except (safetensors.SafetensorError, OSError) as error:
             raise CheckpointError(f"{path} is cut off or damaged ({error}). Download it again.") from error
-        header.pop("__metadata__", None)
+        if (header.pop("__metadata__", None) or {}).get("format") == "mlx":
+            raise CheckpointError(f"{path} was converted for MLX, which changes its norms. Use the original model.")
         for name, fields in header.items():
-            if name in tensors:
+            if name in tensors and name in homes:
+                if Path(homes[name]).name != path.name:
+                    continue
+            elif name in tensors:
                 raise CheckpointError(f"{name} is in both {paths[tensors[name].shard]} and {path}.")
             start, stop = fields["data_offsets"]
             tensors[name] = TensorInfo(shard, base + start, stop - start, fields["dtype"], tuple(fields["shape"]))
@@ -64,7 +71,7 @@ class Unclaimed(dict[str, TensorInfo]):
         """Axes of length one do not count, since converters drop them."""
         tensor = self.pop(name, None)
         if tensor is None:
-            problem = f"{self.path} lacks the tensor {name}."
+            problem = f"{self.path} lacks the tensor {name}. {self._likest(name)}"
         elif tensor.dtype not in dtypes:
             problem = f"{name} is stored as {tensor.dtype}, but with this {self.settings} must be {'/'.join(dtypes)}."
         elif tensor.shape == shape or [n for n in tensor.shape if n != 1] == [n for n in shape if n != 1]:
@@ -75,6 +82,12 @@ class Unclaimed(dict[str, TensorInfo]):
         # A GPU reads the draft head unasked, so the user may never have heard of it.
         hint = " SPECULATION=ngram or off runs without the MTP head." if "mtp." in name else ""
         raise CheckpointError(problem + hint)
+
+    def _likest(self, name: str) -> str:
+        """What the file has of the same module, else under another prefix, else at all."""
+        module, ending = name.rpartition(".")[0] + ".", ".".join(name.split(".")[-2:])
+        found = [other for other in self if other.startswith(module)] or [o for o in self if o.endswith(ending)]
+        return f"It has {', '.join(sorted(found or self)[:4])}." if self else "It has no others."
 
     def refuse_all_but(self, skipped: str, family: str) -> None:
         if unread := sorted(name for name in self if not re.match(skipped, name)):

@@ -2,21 +2,35 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from qwlab.loader.families import read_biased, read_spec, text_fields
 from qwlab.loader.fields import Fields
+from qwlab.loader.formats.auto_round import read_auto_round
+from qwlab.loader.formats.awq import read_awq
+from qwlab.loader.formats.compressed import read_compressed
 from qwlab.loader.formats.fp8 import read_fp8
 from qwlab.loader.formats.gptq import read_gptq
+from qwlab.loader.formats.modelopt import read_modelopt
 from qwlab.loader.formats.rounding import rounded_form
 from qwlab.loader.layout import ROUTER_MULTIPLE, Shape, model_layout
-from qwlab.loader.sources import Scheme
+from qwlab.loader.sources import Form, Scheme
 from qwlab.spec import ModelSpec
 from qwlab.text.tokenizer import Tokenizer
 
-SCHEMES: dict[str, Callable[[Fields], Scheme]] = {"gptq": read_gptq, "fp8": read_fp8}  # by `quant_method`
+# By `quant_method`.
+SCHEMES: dict[str, Callable[[Fields], Scheme]] = {
+    "gptq": read_gptq,
+    "awq": read_awq,
+    "auto-round": read_auto_round,
+    "intel/auto-round": read_auto_round,
+    "compressed-tensors": read_compressed,
+    "fp8": read_fp8,
+    "modelopt": read_modelopt,
+}
+_METHOD_OF_FILE = {"hf_quant_config.json": "modelopt", "quant_config.json": "awq"}
 
 
 @dataclass(frozen=True)
@@ -29,6 +43,7 @@ class Metadata:
     scheme: Scheme = Scheme()
     quantize: str | None = None  # the QUANTIZE setting
     has_draft_head: bool = False
+    forms: dict[str, Form | None] = field(default_factory=dict, repr=False)  # by module, if the files have been seen
 
     def weight_bytes(self, itemsize: int) -> int:
         """What `load_weights` will hold on one rank of one, when plain weights take `itemsize` bytes each."""
@@ -51,21 +66,32 @@ class Metadata:
     def full_name(self, module: str) -> str:
         return module if module.startswith(("mtp.", "lm_head")) else self.prefix + module
 
+    def held_form(self, module: str, inputs: int, itemsize: int) -> Form | None:
+        form = self.forms[module] if module in self.forms else self.scheme.expected(self.full_name(module))
+        form = form and form.within(range(inputs))
+        return rounded_form(self.quantize, module, inputs, form) or form
+
     def _matrix_bytes(self, module: str, shape: Shape, itemsize: int) -> int:
-        form, weights = rounded_form(self.quantize, module, shape[-1]), math.prod(shape)
-        plain = form.nbytes(weights) if form else weights * itemsize
-        return self.scheme.expected_bytes(self.full_name(module), shape) or plain
+        if (form := self.held_form(module, shape[-1], itemsize)) is None:
+            return math.prod(shape) * itemsize
+        ordered = self.scheme.desc_act and self.scheme.expected(self.full_name(module))
+        return form.nbytes(shape) + (4 * math.prod(shape) // shape[-2] if ordered else 0)
 
 
-def parse_metadata(config: dict[str, Any], generation: dict[str, Any], quantize: dict[str, Any]) -> Metadata:
-    """From the contents of config.json, generation_config.json and quantize_config.json."""
+def parse_metadata(
+    config: dict[str, Any], generation: dict[str, Any], quantize: dict[str, Any], file: str = ""
+) -> Metadata:
+    """From the contents of config.json, generation_config.json and any `file` of quantisation settings."""
     spec, top = read_spec(config), Fields(config)
     sources = (Fields(generation, "generation_config.json"), top, text_fields(top))
     for key in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens"):
         sources[0].get(key, float, 0.0)  # so that a mistake names the file, and not the first request
     stop_ids = tuple(dict.fromkeys(token for source in sources for token in _eos_ids(source)))
-    inline = top.section("quantization_config")
-    settings = Fields(quantize | inline.values, inline.where if inline.values else "quantize_config.json")
+    inline = (top if top.has("quantization_config") else text_fields(top)).section("quantization_config")
+    usual = {"quant_method": _METHOD_OF_FILE.get(file, "gptq")} if quantize else {}
+    settings = Fields(usual | quantize | inline.values, inline.where if inline.values else file)
+    if settings.values:
+        settings.get("quant_method", str)
     return Metadata(
         spec,
         generation,
@@ -73,7 +99,7 @@ def parse_metadata(config: dict[str, Any], generation: dict[str, Any], quantize:
         biased=read_biased(config),
         prefix="model.language_model." if top.has("text_config") else "model.",
         scheme=SCHEMES[settings.choice("quant_method", tuple(SCHEMES))](settings) if settings.values else Scheme(),
-        has_draft_head=text_fields(top).get("mtp_num_hidden_layers", int, 0) > 0,
+        has_draft_head=text_fields(top).get("mtp_num_hidden_layers", int, int(spec.family == "qwen3_next")) > 0,
     )
 
 

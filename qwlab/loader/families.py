@@ -63,13 +63,22 @@ def _glm4(config: Fields) -> ModelSpec:
 
 
 def _qwen3_moe(config: Fields) -> ModelSpec:
-    spec = _decoder(config, qk_norm=True)
+    experts = _experts(config, renormalize=config.get("norm_topk_prob", bool, False))
+    return _sparse(config, _decoder(config, qk_norm=True), experts)
+
+
+def _qwen3_next(config: Fields) -> ModelSpec:
+    shared_width, renormalize = config.size("shared_expert_intermediate_size"), config.get("norm_topk_prob", bool, True)
+    return _sparse(config, _hybrid(config), _experts(config, shared_width=shared_width, renormalize=renormalize))
+
+
+def _sparse(config: Fields, spec: ModelSpec, experts: ExpertSpec) -> ModelSpec:
+    """With experts in the blocks that the config does not keep dense."""
     step, dense = config.size("decoder_sparse_step", 1), config.get("mlp_only_layers", list, [])
     blocks = tuple(
         block if index in dense or (index + 1) % step else replace(block, ffn="experts")
         for index, block in enumerate(spec.blocks)
     )
-    experts = _experts(config, renormalize=config.get("norm_topk_prob", bool, False))
     spec = replace(spec, blocks=blocks, experts=experts)
     return _dense(config, spec) if spec.count("dense") else spec
 
@@ -88,6 +97,7 @@ def _qwen3_5_moe(config: Fields) -> ModelSpec:
 _FAMILIES: dict[str, Callable[[Fields], ModelSpec]] = {
     "qwen3_5_moe": _qwen3_5_moe,
     "qwen3_5": _qwen3_5,
+    "qwen3_next": _qwen3_next,
     "qwen3": _qwen3,
     "qwen3_moe": _qwen3_moe,
     "qwen2": _llama,  # with biases, which the loader finds in the file

@@ -10,6 +10,7 @@ from qwlab.errors import CheckpointError
 from qwlab.textfile import warn_once
 
 T = TypeVar("T")
+_KNOWN = ("eos_token_ids",)  # spelt nearly as a key of ours, and meant
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Fields:
     def has(self, key: str) -> bool:
         if self.values.get(key) is not None:
             return True
-        spelt = {name.lower().replace("-", "_"): name for name in self.values if name != key}
+        spelt = {name.lower().replace("-", "_"): name for name in self.values if name not in (key, *_KNOWN)}
         if slip := nearest(key, spelt, 0.93):  # any lower, and eos_token_id would pass for eot_token_id
             # Only a warning, since these files hold many keys of other programs.
             warn_once(f"{self.where} has `{spelt[slip]}`, which is not read; did you mean `{key}`?")

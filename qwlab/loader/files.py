@@ -10,6 +10,7 @@ from qwlab.loader.fields import Fields
 from qwlab.textfile import parse_json, read_text
 
 INDEX = "model.safetensors.index.json"
+QUANT_FILES = ("quantize_config.json", "hf_quant_config.json", "quant_config.json")  # for settings not in config.json
 PICKLES = (".bin", ".pt", ".pth", ".pkl", ".ckpt")
 _LATER_PART = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.")
 
@@ -22,20 +23,33 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def shard_paths(folder: Path) -> list[Path]:
-    """The weight files, all of which exist."""
-    if (folder / "model.safetensors").exists():
-        return [folder / "model.safetensors"]
-    if (folder / INDEX).exists():
-        names = Fields(read_json(folder / INDEX), INDEX).get("weight_map", dict).values()
-        paths = [folder / name for name in sorted(set(map(str, names)))]
-    else:
-        paths = sorted(folder.glob("[!.]*.safetensors"))
-    if not paths:
-        raise no_weights_error(str(folder), [path.name for path in folder.glob("*")])
-    if missing := [path.name for path in paths if not path.is_file()]:
-        raise CheckpointError(f"{folder} lacks {', '.join(missing)}. Download the model again.")
-    return paths
+def weight_files(model: str, folder: Path, names: list[str]) -> tuple[list[str], dict[str, str]]:
+    """Of the files that a model has, those with its weights; and each tensor's file, if an index in `folder` says."""
+    homes: dict[str, str] = {}
+    if INDEX in names:
+        weight_map = Fields(read_json(folder / INDEX), INDEX).get("weight_map", dict)
+        homes = {tensor: str(file) for tensor, file in weight_map.items()}
+        missing = sorted(set(homes.values()).difference(names))
+        if homes and not missing:
+            return sorted(set(homes.values())), homes
+        # Saving a model as one file may leave the index of the shards that it was loaded from.
+        if missing and ("model.safetensors" not in names or "model.safetensors" in homes.values()):
+            raise CheckpointError(f"{model} lacks {', '.join(missing)}. Download the model again.")
+    files = sorted(name for name in names if re.fullmatch(r"[^./][^/]*\.safetensors", name))
+    if not files:
+        raise no_weights_error(model, names)
+    # Some repositories hold a second copy of the weights, such as consolidated.safetensors.
+    shards = ["model.safetensors"] if "model.safetensors" in files else [n for n in files if n.startswith("model")]
+    return sorted({*shards, *(name for name in files if "mtp" in name)}) if shards else files, {}
+
+
+def list_files(folder: Path) -> list[str]:
+    """Those in the folder and in the folders just below it."""
+    try:
+        below = [f"{path.parent.name}/{path.name}" for path in folder.glob("[!.]*/*")]
+        return [name for name in (*os.listdir(folder), *below) if os.path.isfile(folder / name)]
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {folder}: {error.strerror}.") from error
 
 
 def no_weights_error(model: str, names: list[str]) -> CheckpointError:

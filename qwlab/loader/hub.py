@@ -13,18 +13,19 @@ from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import validate_repo_id
 
 from qwlab.errors import CheckpointError, DownloadError
-from qwlab.loader.files import INDEX, PICKLES, first_bytes, no_weights_error, shard_paths
+from qwlab.loader.files import INDEX, PICKLES, QUANT_FILES, first_bytes, list_files, no_weights_error, weight_files
 from qwlab.loader.formats.gguf.header import MAGIC, part_names
 
-CONFIGS = ("config.json", "generation_config.json", "quantize_config.json")
+CONFIGS = ("config.json", "generation_config.json", *QUANT_FILES)
 TOKENIZER_FILES = (
     "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json",
     "special_tokens_map.json", "chat_template.jinja", "chat_template.json",
 )  # fmt: skip
 ANSWER_TIMEOUT_S = 5
 
-# Picks what is needed from the names of a folder's files, or raises a CheckpointError that says what it lacks.
-Chooser = Callable[[list[str]], list[str]]
+# Picks what is needed from the names of a model's files, some of which may be in the folder already. If any is missing
+# it raises a CheckpointError.
+Chooser = Callable[[Path, list[str]], list[str]]
 
 
 def locate(model: str, *, weights: bool = True) -> Path:
@@ -39,7 +40,14 @@ def locate(model: str, *, weights: bool = True) -> Path:
     choose = partial(_choose_gguf_parts, repository, name)
     if folder := _download(repository, choose) if weights else _cached(repository, choose):
         return folder / part_names(name)[0]
-    command = shlex.join(["hf", "download", repository, *choose(_list_files(repository)[1])])
+    command = shlex.join(
+        [
+            "hf",
+            "download",
+            *repository.replace("@", " --revision ").split(),
+            *choose(Path(), _list_files(repository)[1]),
+        ]
+    )
     raise CheckpointError(f"Planning for {model} needs the file itself. Start an engine on it, or run `{command}`.")
 
 
@@ -51,10 +59,7 @@ def find_folder(name: str, choose: Chooser) -> Path:
             raise no_weights_error(name, [path.name.lower()])
         raise CheckpointError(f"{name} is a file. Name the folder that holds the settings and the weights.")
     if name and os.path.isdir(path):
-        try:
-            choose(os.listdir(path))
-        except OSError as error:
-            raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
+        choose(path, list_files(path))
         return path.absolute()
     if not _is_hub_id(name):
         raise CheckpointError(f"There is no folder {name!r}, and it is not a hub id such as Qwen/Qwen3.5-0.8B.")
@@ -63,23 +68,24 @@ def find_folder(name: str, choose: Chooser) -> Path:
 
 def _is_hub_id(name: str) -> bool:
     with suppress(ValueError):
-        validate_repo_id(name)
-        return "/" in name
+        repository, at, revision = name.partition("@")
+        validate_repo_id(repository)
+        return "/" in repository and not (at and {"", ".", ".."} & set(revision.split("/")))
     return False
 
 
-def _choose_model_files(model: str, weights: bool, names: list[str]) -> list[str]:
-    shards = [name for name in names if name.endswith(".safetensors") and "/" not in name]
-    if not shards and (weights or "config.json" not in names):
-        raise no_weights_error(model, names)
+def _choose_model_files(model: str, weights: bool, folder: Path, names: list[str]) -> list[str]:
     if "config.json" not in names:
+        if not any(name.endswith(".safetensors") for name in names):
+            raise no_weights_error(model, names)
         raise CheckpointError(f"{model} has no config.json, so qwlab cannot run it.")
-    # Some repositories hold a second copy of the weights, such as consolidated.safetensors.
-    shards = [name for name in shards if name.startswith("model")] or shards
-    return [name for name in ([*CONFIGS, *TOKENIZER_FILES, INDEX, *shards] if weights else CONFIGS) if name in names]
+    small = [name for name in ((*CONFIGS, *TOKENIZER_FILES, INDEX) if weights else CONFIGS) if name in names]
+    if not weights or (INDEX in names and not (folder / INDEX).exists()):
+        return small  # the index will say which weights
+    return small + weight_files(model, folder, names)[0]
 
 
-def _choose_gguf_parts(repository: str, name: str, names: list[str]) -> list[str]:
+def _choose_gguf_parts(repository: str, name: str, folder: Path, names: list[str]) -> list[str]:
     if missing := [part for part in part_names(name) if part not in names]:
         others = [other for other in names if other.lower().endswith(".gguf")]
         hint = no_weights_error(repository, others) if others else "It has no GGUF files."
@@ -87,39 +93,46 @@ def _choose_gguf_parts(repository: str, name: str, names: list[str]) -> list[str
     return part_names(name)
 
 
-def _download(repository: str, choose: Chooser) -> Path:
-    """A folder with the chosen files, all from one commit. If the hub does not answer, the cached one serves."""
+def _download(model: str, choose: Chooser) -> Path:
+    """A folder with the chosen files, all from one commit. If the hub does not answer, a cached one serves."""
     try:
-        commit, names = _list_files(repository)
+        commit, names = _list_files(model)
     except DownloadError:
-        if folder := _cached(repository, choose):
+        if folder := _cached(model, choose):
             return folder
         raise
-    wanted, folder = choose(names), _snapshots(repository) / commit
-    if all((folder / name).exists() for name in wanted):  # which spares a second question, and the progress bars
-        return folder
-    with _explained(repository):
-        return Path(snapshot_download(repository, allow_patterns=[glob.escape(name) for name in wanted]))
+    (repository, _, revision), folder = model.partition("@"), _cache_of(model) / "snapshots" / commit
+    for _ in range(2):  # the index, then what it names
+        wanted = choose(folder, names)
+        if not all((folder / name).exists() for name in wanted):  # which spares a question, and the progress bars
+            with _explained(model):
+                patterns = [glob.escape(name) for name in wanted]
+                folder = Path(snapshot_download(repository, revision=revision or None, allow_patterns=patterns))
+            revision = folder.name
+    return folder
 
 
-def _list_files(repository: str) -> tuple[str, list[str]]:
+def _list_files(model: str) -> tuple[str, list[str]]:
     """And their commit. A download has no quick time-out, so this question comes first."""
-    with _explained(repository):
-        listing = HfApi().model_info(repository, timeout=ANSWER_TIMEOUT_S)
+    repository, _, revision = model.partition("@")
+    with _explained(model):
+        listing = HfApi().model_info(repository, revision=revision or None, timeout=ANSWER_TIMEOUT_S)
     return str(listing.sha), [file.rfilename for file in listing.siblings or []]
 
 
-def _snapshots(repository: str) -> Path:
-    return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repository, repo_type="model"), "snapshots")
+def _cache_of(model: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=model.partition("@")[0], repo_type="model"))
 
 
-def _cached(repository: str, choose: Chooser) -> Path | None:
-    """The newest snapshot that holds what is needed."""
-    for folder in sorted(_snapshots(repository).glob("*"), key=os.path.getmtime, reverse=True):
+def _cached(model: str, choose: Chooser) -> Path | None:
+    """The revision's snapshot if it holds what is needed. With no revision named, else the newest that does."""
+    revision, cache = model.partition("@")[2], _cache_of(model)
+    ref = cache / "refs" / (revision or "main")
+    commit = ref.read_text().strip() if ref.is_file() else revision
+    folders = [folder for folder in cache.glob("snapshots/*") if not revision or folder.name.startswith(commit)]
+    for folder in sorted(folders, key=lambda path: (path.name == commit, path.stat().st_mtime), reverse=True):
         with suppress(CheckpointError):
-            wanted = choose([str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()])
-            if INDEX in wanted:
-                shard_paths(folder)
+            choose(folder, [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()])
             return folder
     return None
 

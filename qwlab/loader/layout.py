@@ -56,6 +56,10 @@ def joins_gate_and_up(spec: ModelSpec) -> bool:
     return spec.family == "glm4"
 
 
+def joins_delta_inputs(spec: ModelSpec) -> bool:
+    return spec.family == "qwen3_next"
+
+
 def _add_attention(layout: Layout, spec: ModelSpec, name: str) -> None:
     attention, hidden = spec.attention, spec.hidden_size
     width = attention.heads * attention.head_dim
@@ -71,7 +75,10 @@ def _add_delta(layout: Layout, spec: ModelSpec, name: str) -> None:
     delta, hidden = spec.delta, spec.hidden_size
     assert delta is not None
     width = delta.value_heads * delta.value_dim
-    for kind, outputs in (("qkv", delta.channels), ("z", width), ("b", delta.value_heads), ("a", delta.value_heads)):
+    inputs = {"qkv": delta.channels, "z": width, "b": delta.value_heads, "a": delta.value_heads}
+    if joins_delta_inputs(spec):
+        inputs = {"qkvz": delta.channels + width, "ba": 2 * delta.value_heads}
+    for kind, outputs in inputs.items():
         layout.linears[f"{name}.in_proj_{kind}"] = (outputs, hidden)
     layout.linears[f"{name}.out_proj"] = (hidden, width)
     layout.tensors[f"{name}.conv1d.weight"] = (delta.channels, 1, CONV_WIDTH)

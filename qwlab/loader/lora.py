@@ -102,7 +102,7 @@ def identity(pairs: Pairs) -> bytes:
     return digest.digest()
 
 
-def _choose(path: str, names: list[str]) -> list[str]:
+def _choose(path: str, folder: Path, names: list[str]) -> list[str]:
     if CONFIG not in names:
         raise CheckpointError(f"{path} has no {CONFIG}, so it is not a PEFT adapter's folder.")
     if WEIGHTS not in names:

@@ -11,7 +11,7 @@ from qwlab.errors import CheckpointError
 from qwlab.loader.checkpoint import Shape, TensorInfo
 from qwlab.loader.inventory import Linear
 from qwlab.loader.reader import Reader
-from qwlab.ops.quant import MIN_GROUP, Matrix, QuantWeight
+from qwlab.ops.quant import Matrix, QuantWeight
 from qwlab.ops.weights import Projection, named_tensors
 
 
@@ -83,8 +83,8 @@ def _allocate(reader: Reader, cut: Cut, shape: Shape, dtype: torch.dtype) -> Mat
     name, form = cut.modules[0].name, cut.modules[0].weight.form
     if form is None:
         return torch.empty(*shape, len(cut.columns), dtype=dtype, device=reader.device)
-    if form.within(cut.columns).group < min(form.group, MIN_GROUP):
-        raise CheckpointError(f"{name} cannot be cut at inputs that are not multiples of 32. Use fewer devices.")
+    if cut.columns.start % form.finest_cut or cut.columns.stop % form.finest_cut:
+        raise CheckpointError(f"{name} can be cut only at multiples of {form.finest_cut} inputs. Use fewer devices.")
     return form.within(cut.columns).allocate((*shape, len(cut.columns)), reader.device)
 
 
@@ -125,10 +125,7 @@ def _with_order(matrix: Matrix, order: Tensor | None) -> Matrix:
 
 
 def _view(matrix: Matrix, index: slice | tuple[slice, slice]) -> Matrix:
-    if isinstance(matrix, Tensor):
-        return matrix[index]
-    zeros = None if matrix.zeros is None else matrix.zeros[index]
-    return replace(matrix, codes=matrix.codes[index], scales=matrix.scales[index], zeros=zeros)
+    return matrix[index] if isinstance(matrix, Tensor) else matrix.map(lambda tensor: tensor[index])
 
 
 def _rows(matrix: Matrix, start: int, count: int) -> Matrix:

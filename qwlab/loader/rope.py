@@ -55,6 +55,7 @@ def _yarn(rope: Fields, periods: Floats, theta: float, factor: float, original: 
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, dims - 1)
     kept = 1 - np.clip((np.arange(len(periods), dtype=np.float32) - low) / (high - low or 0.001), 0, 1)
+    kept *= np.float32(rope.get("extrapolation_factor", float, 1.0))  # vLLM's
     return 1 / (factor * periods) * (1 - kept) + 1 / periods * kept
 
 
@@ -63,7 +64,13 @@ def _yarn_amplitude(rope: Fields, factor: float) -> float:
         return 0.1 * scale * math.log(max(factor, 1)) + 1
 
     above, below = rope.get("mscale", float, 0.0), rope.get("mscale_all_dim", float, 0.0)
-    return rope.number("attention_factor", gain(above) / gain(below) if above and below else gain(1))
+    usual = gain(above) / gain(below) if above and below else gain(1)
+    # transformers reads only the first of these keys, and vLLM only the other two.
+    by_vllm = (usual if rope.get("apply_yarn_scaling", bool, True) else 1.0) * rope.number("attn_factor", 1.0)
+    amplitude = rope.number("attention_factor", by_vllm)
+    agreed = by_vllm == usual or math.isclose(amplitude, by_vllm, rel_tol=1e-3)
+    rope.require(agreed, "attention_factor", f"`attn_factor` and `apply_yarn_scaling` make it {by_vllm:.4g}. Keep one")
+    return amplitude
 
 
 def _llama3(rope: Fields, frequencies: Floats, original: int) -> Floats:

@@ -10,6 +10,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import torch
@@ -20,8 +21,8 @@ from qwlab.loader.configs import Metadata
 from qwlab.loader.formats.gguf.inventory import GgufInventory
 from qwlab.loader.formats.gguf.metadata import GgufMetadata
 from qwlab.loader.formats.rounding import Rounded, rounded_form
-from qwlab.loader.inventory import Inventory, Linear, SafetensorsInventory
-from qwlab.loader.layout import EXPERT_MATRICES, ROUTER_MULTIPLE, joins_gate_and_up, model_layout
+from qwlab.loader.inventory import Inventory, Linear, SafetensorsInventory, read_shards
+from qwlab.loader.layout import EXPERT_MATRICES, ROUTER_MULTIPLE, joins_delta_inputs, joins_gate_and_up, model_layout
 from qwlab.loader.matrices import Cut, load_experts, load_projection
 from qwlab.loader.reader import Reader
 from qwlab.ops.quant import MAX_GROUP, MIN_GROUP
@@ -38,7 +39,7 @@ from qwlab.ops.weights import (
     Projection,
 )
 from qwlab.progress import Bar
-from qwlab.spec import BlockSpec, ModelSpec
+from qwlab.spec import BlockSpec, DeltaSpec, ModelSpec
 
 MAX_THREADS = 16
 log = logging.getLogger("qwlab")
@@ -61,7 +62,7 @@ def load_weights(
     if isinstance(metadata, GgufMetadata):
         inventory = GgufInventory(metadata.header, metadata.spec, exact=dtype == torch.float32)
     else:
-        inventory = SafetensorsInventory(Path(folder), metadata)
+        inventory = SafetensorsInventory(read_shards(Path(folder)), metadata)
     if metadata.quantize:
         _round_plain_modules(inventory, metadata)
     if rank == 0:
@@ -86,11 +87,10 @@ def _round_plain_modules(inventory: Inventory, metadata: Metadata) -> None:
     layout, uneven = model_layout(metadata.spec), []
 
     def rounded(name: str, module: Linear, inputs: int) -> Linear:
-        if module.weight.form:
-            return module
-        if form := rounded_form(metadata.quantize, name, inputs):
+        if form := rounded_form(metadata.quantize, name, inputs, module.weight.form):
             return module._replace(weight=Rounded(module.weight, form))
-        uneven.append(module.name)
+        if module.weight.form is None:
+            uneven.append(module.name)
         return module
 
     for name, (_, inputs) in layout.linears.items():
@@ -110,7 +110,7 @@ def _report_expansion(inventory: Inventory, dtype: torch.dtype) -> None:
             count = len(modules) * math.prod(entry.shape)
             kinds.add(entry.dtype)
             stored += len(modules) * entry.size
-            held += weight.form.nbytes(count) if weight.form else count * dtype.itemsize
+            held += len(modules) * weight.form.nbytes(entry.shape) if weight.form else count * dtype.itemsize
             plain |= weight.form is None
     if kinds:
         fate = f"expanded to {str(dtype).removeprefix('torch.')}" if plain else "expanded and rounded again"
@@ -177,6 +177,8 @@ class _Builder:
         heads, key_width = self.share(spec.value_heads), spec.key_heads * spec.key_dim
         channels = [keys, _shift(keys, key_width), _shift(values, 2 * key_width)]
         rows = [("qkv", part) for part in channels] + [("z", values), ("b", heads), ("a", heads)]
+        if joins_delta_inputs(self.spec):
+            rows = _joined_delta_rows(spec, self.share(spec.key_heads))
         conv = self.small(f"{name}.conv1d.weight")[:, 0]
         conv = torch.cat([conv[part.start : part.stop] for part in channels]).T.contiguous()
         a_log, dt_bias = (self.small(f"{name}.{kind}")[heads.start : heads.stop] for kind in ("A_log", "dt_bias"))
@@ -243,12 +245,22 @@ class _Builder:
     def share_width(self, width: int, down: Linear) -> range:
         """Whole groups of the down projection, unevenly if need be, and parts of groups if there are too few."""
         form = down.weight.form
-        unit = math.gcd(width, form.group, MAX_GROUP) if form else math.gcd(width, MIN_GROUP)
-        while width // unit < self.ranks and unit > (MIN_GROUP if form else 1):
+        unit = math.gcd(width, form.span, MAX_GROUP) if form else math.gcd(width, MIN_GROUP)
+        while width // unit < self.ranks and unit > (form.finest_cut if form else 1):
             unit //= 2
         if width // unit < self.ranks:
             raise ConfigError(f"The {width} inputs of {down.name} cannot be split over {self.ranks} devices.")
         return self.share(width // unit, unit)
+
+
+def _joined_delta_rows(spec: DeltaSpec, key_heads: range) -> list[tuple[str, range]]:
+    """Qwen3-Next stores each key head's q, k, v and z together, and likewise its b and a."""
+    heads = spec.value_heads // spec.key_heads
+    rows = []
+    for kind, sizes in (("qkvz", [spec.key_dim] * 2 + [heads * spec.value_dim] * 2), ("ba", [heads] * 2)):
+        for start, stop in pairwise(accumulate(sizes, initial=0)):
+            rows += [(kind, _shift(range(start, stop), head * sum(sizes))) for head in key_heads]
+    return rows
 
 
 def _scale(items: range, by: int) -> range:

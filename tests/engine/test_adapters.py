@@ -109,8 +109,11 @@ def both(start, trained):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_gives_what_peft_gives(start, tmp_path, family):
-    base = make_tiny(tmp_path / "base", family, **{} if "3_5" in family else {"num_hidden_layers": 2})
+    base = make_tiny(
+        tmp_path / "base", family, **{} if "3_5" in family or "next" in family else {"num_hidden_layers": 2}
+    )
     targets = r".*self_attn\.._proj" if family == "qwen3_moe" else EVERYTHING  # or peft takes the experts too
+    targets = r".*attn\.(._proj|in_proj_.*|out_proj)" if family == "qwen3_next" else targets
     adapter, tokens = train(tmp_path / "a", base, target_modules=targets), ids(70)
     engine = start(base, {"a": adapter})
     run_as(adapter.model, engine, "a")

@@ -11,7 +11,7 @@ from qwlab.errors import ConfigError
 from qwlab.lab import synthetic
 from qwlab.lab.synthetic import plan_shards, write_random_checkpoint
 from qwlab.lab.synthetic.manifest import plan_tensors
-from qwlab.lab.synthetic.presets import PRESETS
+from qwlab.lab.synthetic.presets import FORMATS, PRESETS
 from qwlab.lab.tiny import read_tensors, reference_model
 from qwlab.loader.metadata import parse_metadata, read_metadata
 from qwlab.loader.weights import load_weights
@@ -76,6 +76,27 @@ def test_the_files_hold_the_plan_and_load(tmp_path, monkeypatch, quant, device):
     assert torch.equal(gates[3], reference_model(tmp_path).model.layers[3].mlp.experts.gate_up_proj[:, :32])
     assert len(gates.flatten(0, 1).unique(dim=0)) == 4 * 16
     assert gates.mean().abs() < 0.005 * gates.std()
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_each_format_loads_with_the_size_and_spread_of_its_plan(tmp_path, format):
+    config = narrow()
+    config["text_config"] |= {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
+    folder = write_random_checkpoint(tmp_path, config, format=format)
+    block, theirs = load(folder).blocks[3], reference_model(folder).model.layers[3]
+    assert torch.equal(block.ffn.down.dequantize(), theirs.mlp.experts.down_proj)
+    assert torch.equal(out := block.mixer.out.parts[0].dequantize(), theirs.self_attn.o_proj.weight)
+    assert out.std() == pytest.approx(256**-0.5, rel=0.15)
+    from_config = parse_metadata(config | {"quantization_config": FORMATS[format]}, {}, {})
+    assert from_config.weight_bytes(2) == read_metadata(folder).weight_bytes(2)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("preset", [HEADLINE, "Qwen3.5-27B"])
+def test_at_full_size_each_format_takes_about_its_stored_size(preset, format):
+    config = PRESETS[preset] | {"quantization_config": FORMATS[format]}
+    stored = sum(planned.size for planned in plan_tensors(config, extras=False).values())
+    assert parse_metadata(config, {}, {}).weight_bytes(2) == pytest.approx(stored, rel=0.04)
 
 
 def test_transformers_finds_every_tensor_of_the_multimodal_layout(tmp_path):

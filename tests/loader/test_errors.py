@@ -62,6 +62,7 @@ def test_a_damaged_shard(folder, damage, named):
 
 def test_a_tensor_in_two_shards(folder):
     shutil.copy(folder / SHARD, folder / "model-00001-of-00002.safetensors")
+    (folder / "model.safetensors.index.json").unlink()
     assert_refused(folder, "is in both")
 
 

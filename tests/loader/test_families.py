@@ -91,6 +91,20 @@ def test_yarn_pasted_beside_the_new_spelling_takes_effect():
     assert spec.attention.rope.frequencies[:15] == read_spec(HYBRID).attention.rope.frequencies[:15]
 
 
+def test_vllms_yarn_settings_are_honoured():
+    def rope(**settings):
+        return read_spec(QWEN3 | {"rope_scaling": {"rope_type": "yarn"} | YARN | settings}).attention.rope
+
+    assert rope(attn_factor=0.5).amplitude == pytest.approx(0.5 * (0.1 * math.log(4) + 1))
+    assert (rope(apply_yarn_scaling=False).amplitude, rope(apply_yarn_scaling=False, attn_factor=2).amplitude) == (1, 2)
+    plain = read_spec(QWEN3).attention.rope.frequencies
+    assert rope(extrapolation_factor=0).frequencies == pytest.approx([frequency / 4 for frequency in plain])
+    assert rope(extrapolation_factor=1, attn_factor=1, apply_yarn_scaling=True) == rope()
+    assert rope(attention_factor=1, apply_yarn_scaling=False).amplitude == 1
+    with pytest.raises(CheckpointError, match="`attention_factor` is 1.5, but `attn_factor`"):
+        rope(attention_factor=1.5, attn_factor=2)
+
+
 def test_qwen3_moe_may_have_dense_layers():
     spec = read_spec(QWEN3_MOE | {"num_hidden_layers": 6, "decoder_sparse_step": 2, "mlp_only_layers": [3]})
     assert [block.ffn for block in spec.blocks] == ["dense", "experts", "dense", "dense", "dense", "experts"]

@@ -16,7 +16,7 @@ from qwlab.loader.files import INDEX
 from qwlab.loader.hub import locate
 from qwlab.loader.lora import read_adapter
 
-COMMIT = "1" * 40
+COMMIT, TAGGED = "1" * 40, "7" * 40
 NEEDED = {"config.json", "generation_config.json", "tokenizer.json", "chat_template.jinja", "model.safetensors"}
 OTHERS = {"README.md", "pytorch_model.bin", "consolidated.safetensors", "onnx/config.json", "trainer_state.json"}
 
@@ -32,9 +32,9 @@ class Hub(BaseHTTPRequestHandler):
                 file["size"] = len(json.dumps(server.contents.get(file["path"], {})))
         elif name.startswith("/api/"):
             files = [{"rfilename": file} for file in server.files]
-            body = {"id": "some/model", "sha": next(server.commits), "siblings": files}
+            body = {"id": "some/model", "sha": self.commit(name.partition("/revision/")[2]), "siblings": files}
         else:
-            commit = name.partition("/resolve/")[2].partition("/")[0].replace("main", next(server.commits))
+            commit = self.commit(name.partition("/resolve/")[2].partition("/")[0])
             body = server.contents.get(name.rpartition("/")[2], {})
         data = json.dumps(body).encode()
         self.send_response(server.status)
@@ -44,6 +44,9 @@ class Hub(BaseHTTPRequestHandler):
         self.end_headers()
         if self.command == "GET":
             self.wfile.write(data)
+
+    def commit(self, revision):
+        return next(self.server.commits) if revision in ("", "main") else {"v1": TAGGED}.get(revision, revision)
 
     do_HEAD = do_GET
 
@@ -97,6 +100,30 @@ def test_a_cached_model_needs_no_hub(server, monkeypatch):
     assert locate("some/model") == folder
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert locate("some/model") == folder
+
+
+def test_a_plan_after_a_new_commit_does_not_hide_the_cached_weights(server):
+    folder = locate("some/model")
+    server.commits = itertools.repeat("2" * 40)
+    assert locate("some/model", weights=False) != folder
+    server.status = 503
+    assert locate("some/model") == folder
+
+
+@pytest.mark.parametrize("revision", ["v1", TAGGED])
+def test_a_revision_can_be_pinned_and_is_never_swapped_for_another(server, revision):
+    newest, pinned = locate("some/model"), locate(f"some/model@{revision}")
+    assert (pinned.name, names(pinned)) == (TAGGED, NEEDED)
+    server.status = 503
+    assert (locate("some/model"), locate(f"some/model@{revision}")) == (newest, pinned)
+    with pytest.raises(DownloadError, match="some/model@v2"):
+        locate("some/model@v2")
+
+
+def test_the_index_decides_what_is_downloaded(server):
+    shards = {"a": "model-1.safetensors", "mtp.a": "mtp.safetensors"}
+    server.files, server.contents = {*NEEDED, INDEX, *shards.values()}, {INDEX: {"weight_map": shards}}
+    assert names(locate("some/model")) == server.files - {"model.safetensors"}
 
 
 def test_cached_configs_do_not_pass_for_weights(server):

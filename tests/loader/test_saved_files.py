@@ -5,12 +5,11 @@ import os
 import shutil
 
 import pytest
-import torch
 
 from qwlab import CheckpointError, Config, ConfigError, RequestError, plan
 from qwlab.cli.prompts import STDIN, read_prompt
 from qwlab.lab.random_adapter import write_random_adapter
-from qwlab.loader.files import INDEX, shard_paths
+from qwlab.loader.files import INDEX, list_files, weight_files
 from qwlab.loader.lora import identity, read_adapter
 from qwlab.loader.metadata import read_metadata
 from qwlab.server.mcp.config import read_mcp_config
@@ -49,7 +48,11 @@ def edit(folder, old, new):
 def test_a_checkpoint_and_its_adapter_read_the_same_however_they_were_saved(folder, form, monkeypatch):
     def read():
         metadata = read_metadata(folder)
-        return metadata, shard_paths(folder), identity(read_adapter("~/my adapter", metadata.spec, torch.float32))
+        return (
+            metadata,
+            weight_files("", folder, list_files(folder)),
+            identity(read_adapter("~/my adapter", metadata.spec, "float32")),
+        )
 
     monkeypatch.setenv("HOME", str(folder.parent))
     adapter = write_random_adapter(folder.parent / "my adapter", folder, rank=2)

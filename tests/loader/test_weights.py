@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import replace
 
 import pytest
 import torch
@@ -92,6 +93,11 @@ def reassemble(spec, slices):
         k, v = spec.delta.key_heads // ranks * spec.delta.key_dim, heads * spec.delta.value_dim
         names = [f"{name}.in_proj_{kind}" for kind in ("qkv", "qkv", "qkv", "z", "b", "a")]
         by_output([m.inputs for m in mixers], names, [(k, k, v, v, heads, heads)] * ranks)
+        if spec.family == "qwen3_next":
+            qkv, z, b, a = (state.pop(f"{each}.weight") for each in names[2:])
+            for kind, parts in {"qkvz": [*qkv.split((k * ranks, k * ranks, v * ranks)), z], "ba": [b, a]}.items():
+                by_head = [part.unflatten(0, (spec.delta.key_heads, -1)) for part in parts]
+                state[f"{name}.in_proj_{kind}.weight"] = torch.cat(by_head, 1).flatten(0, 1)
         blocks = zip(*(m.conv.T.split((k, k, v)) for m in mixers), strict=True)
         state[f"{name}.conv1d.weight"] = torch.cat([torch.cat(block) for block in blocks])[:, None]
         state[f"{name}.A_log"] = torch.cat([(-m.decay_rate).log() for m in mixers])
@@ -253,11 +259,13 @@ def test_small_pieces_and_short_reads_change_nothing(tmp_path, monkeypatch, gptq
 
 
 @pytest.mark.parametrize("gptq", [None, *QUANTS[:-1]], ids=str)
-@pytest.mark.parametrize("family", ["qwen3_5_moe", "qwen2"])
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "qwen3_next", "qwen2"])
 def test_the_config_alone_gives_the_bytes_held(tmp_path, family, gptq):
     folder = make_tiny(tmp_path, family, gptq=gptq, tie_word_embeddings=family == "qwen2")
     tensors = {tensor.data_ptr(): tensor for _, tensor in named_tensors(load(folder, torch.bfloat16))}
-    assert read_metadata(folder).weight_bytes(2) == sum(t.untyped_storage().nbytes() for t in tensors.values())
+    metadata = read_metadata(folder)
+    assert metadata.weight_bytes(2) == replace(metadata, forms={}).weight_bytes(2)
+    assert metadata.weight_bytes(2) == sum(t.untyped_storage().nbytes() for t in tensors.values())
 
 
 def test_sensitive_weights_stay_fp32(tmp_path):

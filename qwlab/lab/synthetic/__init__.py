@@ -16,10 +16,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qwlab.checks import suggest
 from qwlab.errors import ConfigError
 from qwlab.lab.stored import MARKER
 from qwlab.lab.synthetic.manifest import Manifest, Planned, plan_tensors
-from qwlab.lab.synthetic.presets import GENERATION, PRESETS
+from qwlab.lab.synthetic.presets import FORMATS, GENERATION, PRESETS
 from qwlab.lab.tiny import write_tokenizer
 from qwlab.loader.checkpoint import DTYPES
 from qwlab.loader.files import INDEX, read_json
@@ -28,7 +29,7 @@ from qwlab.loader.metadata import parse_metadata
 VERSION = 1  # of how weights are drawn; results from different versions are not comparable
 SHARD_BYTES = 1_750_000_000  # gives Qwen3.5-35B-A3B-GPTQ-Int4 its 14 shards
 PIECE_BYTES = 32 << 20
-_DTYPE_ORDER = ("F32", "I32", "BF16", "F16")  # safetensors lays out a file by type, then by name
+_DTYPE_ORDER = ("F32", "I32", "BF16", "F16", "F8_E4M3", "U8")  # safetensors lays out a file by type, then by name
 
 
 class Part(NamedTuple):
@@ -46,14 +47,20 @@ def write_random_checkpoint(
     preset_or_config: str | dict[str, Any],
     *,
     layers: int | None = None,
+    format: str | None = None,
     seed: int = 0,
     device: torch.device | str | None = None,
 ) -> Path:
     """From a preset's name, a config.json's path or its contents. `layers` keeps the first few and only the text.
 
-    Values are drawn on `device`, by default a GPU if there is one, and depend on its kind as well as on the seed.
+    `format`, one of FORMATS, replaces the model's own. Values are drawn on `device`, by default a GPU if there is one,
+    and depend on its kind as well as on the seed.
     """
     folder, config = Path(folder).expanduser(), _resolve(preset_or_config, layers)
+    if format is not None:
+        if format not in FORMATS:
+            raise ConfigError(f"{format!r} is not a format of random weights; {suggest(format, FORMATS, 'formats')}")
+        config["quantization_config"] = FORMATS[format]
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     manifest = plan_tensors(config, extras=layers is None)
     shards, total = plan_shards(manifest), sum(planned.size for planned in manifest.values())
@@ -173,6 +180,8 @@ def _pieces(tensors: Manifest) -> Iterator[list[Part]]:
 
 def _draw_floats(parts: list[Part], generator: torch.Generator) -> Tensor:
     dtype = DTYPES[parts[0].planned.dtype]
+    if dtype == torch.uint8:  # pairs of e2m1 codes, whose mean is zero
+        return torch.randint(256, (parts[-1].stop,), dtype=dtype, generator=generator, device=generator.device)
     values = torch.empty(parts[-1].stop // dtype.itemsize, dtype=torch.float32, device=generator.device)
     for (mean, std), alike in groupby(parts, lambda part: (part.planned.mean, part.planned.std)):
         run = list(alike)

@@ -1,4 +1,4 @@
-"""python -m qwlab.lab.synthetic Qwen3.5-35B-A3B-GPTQ-Int4 FOLDER [--layers 8]"""
+"""python -m qwlab.lab.synthetic Qwen3.5-35B-A3B-GPTQ-Int4 FOLDER [--layers 8] [--format fp8]"""
 
 import argparse
 import time
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from qwlab.errors import QwlabError
 from qwlab.lab.synthetic import write_random_checkpoint
-from qwlab.lab.synthetic.presets import PRESETS
+from qwlab.lab.synthetic.presets import FORMATS, PRESETS
 
 
 def main() -> None:
@@ -14,11 +14,12 @@ def main() -> None:
     parser.add_argument("model", help=f"the path of a config.json, or one of {', '.join(PRESETS)}")
     parser.add_argument("folder", type=Path)
     parser.add_argument("--layers", type=int, help="keep only this many layers, with no draft head or vision tower")
+    parser.add_argument("--format", choices=FORMATS, help="quantise every projection so, whatever the config says")
     parser.add_argument("--seed", type=int, default=0)
     arguments, start = parser.parse_args(), time.perf_counter()
     try:
         folder = write_random_checkpoint(
-            arguments.folder, arguments.model, layers=arguments.layers, seed=arguments.seed
+            arguments.folder, arguments.model, layers=arguments.layers, format=arguments.format, seed=arguments.seed
         )
     except (QwlabError, OSError) as error:
         parser.exit(1, f"{error}\n")

@@ -7,9 +7,13 @@ every branch shows in the logits, and a token's own embedding still decides its 
 import math
 from typing import Any, NamedTuple
 
+from qwlab.errors import ConfigError
 from qwlab.loader.checkpoint import DTYPES
 from qwlab.loader.fields import Fields
+from qwlab.loader.formats.fp8 import Fp8Scheme
 from qwlab.loader.formats.gptq import GptqScheme
+from qwlab.loader.formats.modelopt import ModeloptScheme
+from qwlab.loader.formats.nvfp4 import NVFP4
 from qwlab.loader.layout import Layout, Shape, add_draft_head, model_layout
 from qwlab.loader.metadata import Metadata, parse_metadata
 from qwlab.spec import ModelSpec
@@ -26,6 +30,7 @@ _GAINS = {
 # changes more picks in the next layer, and two correct engines end 0.7 nats apart.
 FULL_GAIN_LAYERS = 8
 _SHRINKING = {"out_proj": 1, "mlp.down_proj": 1, "shared_expert.down_proj": 1, "down_proj": 2}
+_E2M1_SPREAD = 2.93  # of codes that are all as likely
 _DTYPE_NAMES = {"float16": "F16", "float32": "F32"}
 
 
@@ -64,14 +69,13 @@ def _plan_layout(layout: Layout, metadata: Metadata, prefix: str) -> Manifest:
     manifest = {prefix + name: _plan_tensor(name, shape, spec) for name, shape in layout.tensors.items()}
     for module, shape in layout.linears.items():
         name = module if module == "lm_head" else prefix + module
-        parts = _plan_linear(module, shape, metadata.spec, _gptq(metadata, module) if main else None)
+        parts = _plan_linear(module, shape, metadata)
         manifest |= {f"{name}.{suffix}": planned for suffix, planned in parts.items()}
         if module.rpartition(".")[2] in metadata.biased:
             manifest[f"{name}.bias"] = Planned(dtype, shape[:1])
     for module, (count, outputs, inputs) in layout.experts.items():
-        quant = _gptq(metadata, module.format(0)) if main else None
-        parts = _plan_linear(module, (outputs, inputs), metadata.spec, quant)
-        if main and spec.delta and quant is None:  # plain Qwen3.5 checkpoints stack their experts
+        parts = _plan_linear(module.format(0), (outputs, inputs), metadata)
+        if main and spec.family == "qwen3_5_moe" and len(parts) == 1:  # plain Qwen3.5 checkpoints stack their experts
             experts, matrix = module.split(".{}.")
             name, rows = (matrix, outputs) if matrix == "down_proj" else ("gate_up_proj", 2 * outputs)
             manifest[f"{prefix}{experts}.{name}"] = parts["weight"]._replace(shape=(count, rows, inputs))
@@ -79,10 +83,6 @@ def _plan_layout(layout: Layout, metadata: Metadata, prefix: str) -> Manifest:
         for expert in range(count):
             manifest |= {f"{prefix}{module.format(expert)}.{suffix}": planned for suffix, planned in parts.items()}
     return manifest
-
-
-def _gptq(metadata: Metadata, module: str) -> GptqScheme | None:
-    return metadata.scheme.of(metadata.full_name(module)) if isinstance(metadata.scheme, GptqScheme) else None
 
 
 def _plan_tensor(name: str, shape: Shape, spec: ModelSpec) -> Planned:
@@ -112,12 +112,26 @@ def shrinkage(module: str, spec: ModelSpec) -> float:
     return min(FULL_GAIN_LAYERS / len(spec.blocks), 1) ** power
 
 
-def _plan_linear(module: str, shape: Shape, spec: ModelSpec, quant: GptqScheme | None) -> Manifest:
-    (outputs, inputs), dtype = shape, _plain_dtype(spec)
+def _plan_linear(module: str, shape: Shape, metadata: Metadata) -> Manifest:
+    (outputs, inputs), spec, scheme, name = shape, metadata.spec, metadata.scheme, metadata.full_name(module)
     std = next((gain for end, gain in _GAINS.items() if module.endswith(end)), 1.0) / inputs**0.5
     std *= shrinkage(module, spec)
-    if quant is None:
-        return {"weight": Planned(dtype, shape, 0.0, std)}
+    if (form := scheme.expected(name)) is None:
+        return {"weight": Planned(_plain_dtype(spec), shape, 0.0, std)}
+    if form == NVFP4 and type(scheme) is ModeloptScheme:
+        return {
+            "weight": Planned("U8", (outputs, inputs // 2)),
+            "weight_scale": Planned("F8_E4M3", (outputs, inputs // 16), 128, 16),
+            "weight_scale_2": Planned("F32", (), std / 128 / _E2M1_SPREAD, 0.0),
+        }
+    if type(scheme) is Fp8Scheme and scheme.blocks:
+        blocks = tuple(-(-size // block) for size, block in zip(shape, scheme.blocks[0], strict=True))
+        return {
+            "weight": Planned("F8_E4M3", shape, 0.0, 32),
+            "weight_scale_inv": Planned("F32", blocks, std / 32, std / 256),
+        }
+    if type(scheme) is not GptqScheme or not (quant := scheme.of(name)):
+        raise ConfigError(f"Random weights can be plain, GPTQ, FP8 by block or NVFP4, and {name} is none of those.")
     groups = -(-inputs // quant.group_size) if quant.group_size > 0 else 1
     scale = std / (2**quant.bits / 12**0.5)  # the codes are nearly uniform
     return {

@@ -30,6 +30,15 @@ _VISION = {
     "spatial_merge_size": 2,
     "num_position_embeddings": 2304,
 }
+_LARGE_VISION = {**_VISION, "depth": 27, "hidden_size": 1152, "num_heads": 16, "intermediate_size": 4304}
+
+_SMALL = ["shared_expert_gate", "in_proj_a", "in_proj_b", "in_proj_ba", "mtp.fc"]
+# A `quantization_config` for each format. All leave the head, the routers and the gates plain, as quantisers do.
+FORMATS: dict[str, dict[str, Any]] = {
+    "int4": {"quant_method": "gptq", "bits": 4, "group_size": 128, "modules_to_not_convert": ["mtp"]},
+    "fp8": {"quant_method": "fp8", "weight_block_size": [128, 128], "modules_to_not_convert": _SMALL},
+    "nvfp4": {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head", "mtp", *_SMALL]},
+}
 
 PRESETS: dict[str, dict[str, Any]] = {
     "Qwen3.5-35B-A3B-GPTQ-Int4": {
@@ -48,14 +57,7 @@ PRESETS: dict[str, dict[str, Any]] = {
             "moe_intermediate_size": 512,
             "shared_expert_intermediate_size": 512,
         },
-        "vision_config": {
-            **_VISION,
-            "depth": 27,
-            "hidden_size": 1152,
-            "num_heads": 16,
-            "intermediate_size": 4304,
-            "out_hidden_size": 2048,
-        },
+        "vision_config": {**_LARGE_VISION, "out_hidden_size": 2048},
         "quantization_config": {
             "quant_method": "gptq",
             "bits": 4,
@@ -64,6 +66,22 @@ PRESETS: dict[str, dict[str, Any]] = {
             "desc_act": False,
             "dynamic": {f"-:.*{plain}.*": {} for plain in ("attn", "shared_expert", "mtp", "visual")},
         },
+    },
+    "Qwen3.5-27B": {
+        "architectures": ["Qwen3_5ForConditionalGeneration"],
+        "model_type": "qwen3_5",
+        "tie_word_embeddings": False,
+        "text_config": {
+            **_HYBRID,
+            "model_type": "qwen3_5_text",
+            "num_hidden_layers": 64,
+            "hidden_size": 5120,
+            "num_attention_heads": 24,
+            "num_key_value_heads": 4,
+            "linear_num_value_heads": 48,
+            "intermediate_size": 17408,
+        },
+        "vision_config": {**_LARGE_VISION, "out_hidden_size": 5120},
     },
     "Qwen3.5-0.8B": {
         "architectures": ["Qwen3_5ForConditionalGeneration"],

@@ -50,6 +50,7 @@ _HYBRID = {
 FAMILIES: dict[str, dict[str, Any]] = {
     "qwen3_5_moe": _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 128},
     "qwen3_5": _HYBRID | _DENSE,
+    "qwen3_next": _HYBRID | _DENSE | _EXPERTS | {"shared_expert_intermediate_size": 128},
     "qwen3": _DENSE | {"head_dim": 64},
     "qwen3_moe": _DENSE | _EXPERTS | {"head_dim": 32, "norm_topk_prob": True},
     "qwen2": _DENSE,
@@ -78,10 +79,10 @@ def make_tiny(
     config = AutoConfig.for_model(f"{family}_text" if hybrid else family, **settings)
     with torch.random.fork_rng(devices=[]):
         model: Any = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    generator = torch.Generator().manual_seed(seed)
+    generator, centred = torch.Generator().manual_seed(seed), hybrid or family == "qwen3_next"
     for name, parameter in sorted(model.named_parameters()):
         noise = torch.randn(parameter.shape, generator=generator)
-        parameter.data.copy_(_scaled(name, noise, centred_norms=hybrid, tied=config.tie_word_embeddings))
+        parameter.data.copy_(_scaled(name, noise, centred_norms=centred, tied=config.tie_word_embeddings))
     model.save_pretrained(folder)
 
     if gptq or shards > 1:

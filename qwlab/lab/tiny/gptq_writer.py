@@ -21,7 +21,7 @@ class Gptq:
     def covers(self, module: str) -> bool:
         if self.targets == "experts":
             return ".experts." in module
-        return re.search(r"(_proj|in_proj_qkv|in_proj_z)$", module) is not None
+        return re.search(r"(_proj|in_proj_qkvz?|in_proj_z)$", module) is not None
 
     def config(self) -> dict[str, Any]:
         """The `quantization_config` of config.json."""

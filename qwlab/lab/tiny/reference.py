@@ -11,9 +11,12 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+_READ_WITH_A_WEIGHT = ("qzeros", "scales", "g_idx", "inv_freq", "weight_scale_inv", "weight_scale", "weight_scale_2")
+_E2M1 = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
+
 
 def reference_model(folder: Path | str, dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu") -> Any:
-    """The text model, in evaluation mode. GPTQ weights are dequantised in fp32 and then rounded to `dtype`."""
+    """The text model, in evaluation mode. GPTQ, FP8 and NVFP4 weights are expanded in fp32, then rounded to `dtype`."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     settings = json.loads((Path(folder) / "config.json").read_bytes())
@@ -48,18 +51,30 @@ def reference_model(folder: Path | str, dtype: torch.dtype = torch.float32, devi
 
 
 def plain_tensors(folder: Path, quant: dict[str, Any], device: torch.device | str) -> Iterator[tuple[str, Tensor]]:
-    """The text model's tensors, with each GPTQ module's four turned into its `.weight`."""
+    """The text model's tensors, with each quantised module's turned into its `.weight`."""
     with ExitStack() as stack:
         files = [stack.enter_context(safe_open(path, "pt")) for path in sorted(folder.glob("*.safetensors"))]
         homes = {name: file for file in files for name in file.offset_keys()}
         for name, file in homes.items():
             module, _, suffix = name.rpartition(".")
-            if re.search(r"(^|\.)(mtp|visual)\.", name) or suffix in ("qzeros", "scales", "g_idx", "inv_freq"):
+            if re.search(r"(^|\.)(mtp|visual)\.", name) or suffix in _READ_WITH_A_WEIGHT:
                 continue
             if suffix == "qweight":
                 names = [f"{module}.{part}" for part in ("qweight", "qzeros", "scales", "g_idx")]
                 qweight, qzeros, scales, g_idx = (homes[part].get_tensor(part).to(device) for part in names)
                 yield f"{module}.weight", _dequantize(qweight, qzeros, scales, g_idx.long(), quant)
+            elif f"{name}_scale_inv" in homes:
+                codes, scales = (
+                    homes[part].get_tensor(part).to(device).float() for part in (name, f"{name}_scale_inv")
+                )
+                for axis, block in zip((-2, -1), quant["weight_block_size"], strict=True):
+                    scales = scales.repeat_interleave(block, axis).narrow(axis, 0, codes.shape[axis])
+                yield name, codes * scales
+            elif f"{name}_scale_2" in homes:
+                names = [name, f"{name}_scale", f"{name}_scale_2"]
+                pairs, scales, factor = (homes[part].get_tensor(part).to(device) for part in names)
+                values = factor.new_tensor(_E2M1)[torch.stack((pairs & 15, pairs >> 4), -1).flatten(1).long()]
+                yield name, values * (scales.float() * factor).repeat_interleave(16, 1)
             else:
                 yield name, file.get_tensor(name).to(device)
 

@@ -27,15 +27,18 @@ _REASONS = {
     "modules_to_save": "qwlab does not replace whole modules",
     "lora_bias": "qwlab does not run trained biases",
     "target_parameters": "qwlab does not adapt routed experts or the router",
+    "layer_replication": "qwlab does not repeat layers",
+    "alora_invocation_tokens": "qwlab does not run activated LoRA",
     "trainable_token_indices": "qwlab does not adapt embeddings",
 }
 
 
 def refuse_settings(config: Fields) -> None:
-    """A setting that is off is harmless, even one from a later peft."""
+    """A setting that is off is harmless. An unknown key is a trainer's note, unless it is named like a method."""
     config.get("peft_type", str)
     for key, value in config.values.items():
-        if value and key not in _HONOURED | _WITHOUT_EFFECT:
+        matters = key in _CHOICES or key in _REASONS or key.startswith("use_") or key.endswith("_config")
+        if value and matters and key not in _HONOURED | _WITHOUT_EFFECT:
             allowed, reason = _CHOICES.get(key, ((), _REASONS.get(key, "qwlab does not run that")))
             config.require(value in allowed, key, f"{reason}. {MERGE}")
 

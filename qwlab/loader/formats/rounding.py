@@ -11,13 +11,16 @@ from qwlab.ops.quant import MAX_GROUP, MIN_GROUP, Matrix, QuantWeight
 
 # These never go below 8 bits. An error in them picks another token or expert, or builds up in the recurrent state;
 # and the value projections are 3% of SmolLM2's matrices but a quarter of its loss at 4 bits.
-SENSITIVE = ("lm_head", ".mlp.gate", ".shared_expert_gate", ".in_proj_a", ".in_proj_b", ".v_proj")
+SENSITIVE = ("lm_head", ".mlp.gate", ".shared_expert_gate", ".in_proj_a", ".in_proj_b", ".in_proj_ba", ".v_proj")
 LEAST_SCALE = 2**-24  # the smallest fp16
 
 
-def rounded_form(quantize: str | None, module: str, inputs: int) -> Form | None:
-    """What a plain module becomes; None if it stays plain."""
-    if quantize is None or inputs % MIN_GROUP:
+def rounded_form(quantize: str | None, module: str, inputs: int, stored: Form | None = None) -> Form | None:
+    """What a module becomes; None if it stays as it is. Of quantised ones only FP8 is rounded again, to 4 bits."""
+    shrinks = stored is None or (
+        (stored.bits, stored.coding, quantize) == (8, "float", "int4") and not module.endswith(SENSITIVE)
+    )
+    if quantize is None or inputs % MIN_GROUP or not shrinks:
         return None
     if quantize == "int8" or module.endswith(SENSITIVE):
         return Form(8, math.gcd(inputs, MAX_GROUP))
@@ -37,7 +40,7 @@ class Rounded(Source):
         """Whole groups are rounded and then cut, so that the weights do not depend on the number of ranks."""
         first, end = columns.start - columns.start % self.form.group, columns.stop + -columns.stop % self.form.group
         weight = self.plain.decode(stored, rows, range(first, end))
-        assert isinstance(weight, Tensor)
+        weight = weight if isinstance(weight, Tensor) else weight.dequantize()
         return round_weight(weight, self.form, range(columns.start - first, columns.stop - first))
 
 

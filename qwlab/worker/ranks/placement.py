@@ -68,7 +68,7 @@ def settle_speculation(
     if config.speculation == "mtp" and not metadata.has_draft_head:
         raise ConfigError(
             "SPECULATION is mtp, but this checkpoint has no MTP head that qwlab reads: no tensors named mtp.* in "
-            "safetensors files. Use ngram or off."
+            "safetensors files, or nextn.* in a GGUF file. Use ngram or off."
         )
     if config.speculation != "auto":
         return using(config.speculation)

@@ -9,8 +9,9 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import torch
 
-from qwlab.lab.tiny import make_tiny
+from qwlab.lab.tiny import make_tiny, read_tensors, write_tensors
 
 from . import llama_cpp
 from .llama_cpp import FIXTURES
@@ -47,10 +48,19 @@ _UNQUANTISED = _HYBRID | {"hidden_size": 32, "intermediate_size": 32, "tie_word_
 _UNQUANTISED |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "rope_parameters": _ROPE}
 _MIXED = _HYBRID | {"hidden_size": 256, "num_experts": 4, "moe_intermediate_size": 32, "rope_parameters": _ROPE}
 _MIXED |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "shared_expert_intermediate_size": 32}
+_NEXT = _UNQUANTISED | {
+    "head_dim": 32,
+    "num_experts": 4,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 32,
+}
+_NEXT |= {"rope_parameters": {"rope_theta": 1e7, "rope_type": "default", "partial_rotary_factor": 0.25}}
 # By file: the family, the split rule, the type, and the fields of config.json.
 MODELS = {
     "qwen35moe": ("qwen3_5_moe", "qwen35", "Q4_K_M", _MIXED),
     "qwen35": ("qwen3_5", "qwen35", "F32", _UNQUANTISED),
+    "qwen35-draft": ("qwen3_5", "qwen35", "F32", _UNQUANTISED | {"mtp_num_hidden_layers": 1}),
+    "qwen3next": ("qwen3_next", "qwen2", "Q8_0", _NEXT),
     "qwen3": ("qwen3", "qwen2", "Q8_0", _SMALL | {"tie_word_embeddings": True}),
     "qwen3moe": ("qwen3_moe", "qwen2", "Q4_0", _SMALL | {"num_experts": 4, "moe_intermediate_size": 32}),
     "qwen2": ("qwen2", "qwen2", "Q4_0", _SMALL | {"head_dim": 16, "rope_parameters": _YARN}),
@@ -76,7 +86,15 @@ runpy.run_path(source + "/convert_hf_to_gguf.py", run_name="__main__")
 
 def make_source(folder, name):
     family, _, _, config = MODELS[name]
-    return make_tiny(folder, family, vocab_size=VOCABULARY, eos_token_id=2, **config)
+    make_tiny(folder, family, vocab_size=VOCABULARY, eos_token_id=2, **config)
+    if config.get("mtp_num_hidden_layers"):  # transformers has no such head
+        tensors, generator, hidden = read_tensors(folder), torch.Generator().manual_seed(1), config["hidden_size"]
+        last = {name.partition("layers.1.")[2]: t.shape for name, t in tensors.items() if "layers.1." in name}
+        shapes = {f"layers.0.{name}": shape for name, shape in last.items()} | {"fc.weight": (hidden, 2 * hidden)}
+        shapes |= {f"{norm}.weight": (hidden,) for norm in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")}
+        head = {f"mtp.{name}": 0.2 * torch.randn(shape, generator=generator) for name, shape in sorted(shapes.items())}
+        write_tensors(folder, tensors | head)
+    return folder
 
 
 def train_tokenizer(folder, rule):
@@ -109,7 +127,7 @@ def record(source, name, folder):
     config = json.loads((folder / "config.json").read_bytes()) | fields  # transformers drops the attention interval
     (folder / "config.json").write_text(json.dumps(config | ({"bos_token_id": 0} if rule == "llama-bpe" else {})))
     options = ["--outtype", "f32", "--outfile", folder / "plain.gguf", "--model-name", name]
-    options += ["--no-mtp"] if name.startswith("qwen35") else []
+    options += ["--no-mtp"] if name in ("qwen35", "qwen35moe", "qwen3next") else []
     convert = [sys.executable, "-c", _CONVERT, source, rule, folder, *options]
     llama_cpp.run(*convert)
     types = [f"{tensor}.weight={kind}" for tensor, kind in _EVERY_TYPE.items()] if name == "qwen35moe" else []

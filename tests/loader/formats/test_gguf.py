@@ -1,6 +1,7 @@
 """GGUF files that llama.cpp wrote, against the ids and logits that llama.cpp gave for them."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from qwlab.loader import reader
 from qwlab.loader.checkpoint import TensorInfo
 from qwlab.loader.formats.gguf.blocks import BLOCK_TYPES, Blocks
 from qwlab.loader.metadata import read_metadata
+from qwlab.loader.weights import load_weights
 from qwlab.ops.quant import QuantWeight
 from qwlab.ops.weights import named_tensors
 from tests.loader.test_weights import assert_same, reassemble
@@ -124,31 +126,87 @@ def test_random_blocks_decode_as_the_gguf_package_decodes_them(name, exact):
     entry, stored = TensorInfo(0, 0, data.size, name, (64, 512)), {"weight": torch.tensor(data).view(1, 64, -1)}
     assert torch.equal(Blocks(entry, None).decode(stored, range(64), range(512))[0], wanted)
     form = kind.form if exact else kind.form._replace(scale_dtype=torch.float16)
-    for columns in (range(512), range(96, 416)):
+    for columns in (range(512), range(64, 448) if name == "Q2_K" else range(96, 416)):
         got = Blocks(entry, form).decode(stored, range(64), columns).dequantize()[0]
         errors = (got - wanted[:, columns.start : columns.stop]).abs().amax(1) / wanted.abs().amax(1).clamp(min=1e-30)
         # fp16 rounds a scale and a zero by 2^-11 each. In row 2 the scale is lost beside the offset.
         assert errors[2] < 1e-3 and errors[[0, 1, *range(3, 64)]].max() < (3e-7 if exact else 2e-3)
 
 
-def test_the_usual_types_stay_quantised_and_another_is_expanded_at_a_stated_cost(caplog):
-    assert {kind.name for _, kind in llama_cpp.read(MIXED)[1].values()} == {*BLOCK_TYPES, "IQ4_XS", "F32"}
-    weights = load(MIXED, None, torch.bfloat16)
-    first, second = weights.blocks
-    q, k, v = second.mixer.qkv.parts
-    kept = (
-        q,
-        v,
-        *first.mixer.inputs.parts,
-        *first.mixer.out.parts,
-        first.ffn.gate,
-        first.ffn.down,
-        *weights.head.parts,
-    )
-    assert all(isinstance(matrix, QuantWeight) for matrix in kept) and k.dtype == torch.bfloat16
+def test_the_usual_types_stay_quantised_and_another_is_expanded_at_a_stated_cost(tmp_path, caplog):
+    values, tensors = llama_cpp.read(MIXED)
+    assert {kind.name for _, kind in tensors.values()} == {*BLOCK_TYPES, "F32"} - {"IQ4_NL"}
+    first, second = load(MIXED, None, torch.bfloat16).blocks
+    kept = (*second.mixer.qkv.parts, *first.mixer.inputs.parts, *first.mixer.out.parts, first.ffn.gate, first.ffn.down)
+    assert all(isinstance(matrix, QuantWeight) for matrix in kept) and not caplog.messages
     assert (first.ffn.gate.bits, first.ffn.gate.group) == (first.ffn.up.bits, first.ffn.up.group)
+
+    tensors["blk.1.attn_k.weight"] = (
+        gguf.quantize(gguf.dequantize(*tensors["blk.1.attn_k.weight"]), TYPES.TQ2_0),
+        TYPES.TQ2_0,
+    )
+    _, k, _ = (
+        load(llama_cpp.write(tmp_path / "a.gguf", values, tensors), None, torch.bfloat16).blocks[1].mixer.qkv.parts
+    )
     (line,) = caplog.messages
-    assert "IQ4_XS are expanded to bfloat16: 8.70kB in the file take 32.8kB in memory" in line
+    assert k.dtype == torch.bfloat16 and "TQ2_0 are expanded to bfloat16: 4.22kB in the file take 32.8kB" in line
+
+
+@pytest.mark.parametrize(("name", "bits"), [("Q4_K", 5), ("Q2_K", 4), ("Q3_K", 5), ("IQ4_NL", 4.5), ("IQ4_XS", 4.5)])
+def test_the_small_types_take_no_more_memory_than_q4_k(name, bits):
+    held = BLOCK_TYPES[name].form._replace(scale_dtype=torch.float16).allocate((16, 256), torch.device("cpu"))
+    assert sum(tensor.nbytes for _, tensor in named_tensors(held)) * 8 == bits * 16 * 256
+
+
+@pytest.mark.parametrize("kinds", [("iq4_xs", "q4_K"), ("q2_K", "q3_K"), ("iq4_xs", "iq4_xs")])
+def test_gate_and_up_of_different_types_keep_their_values(tmp_path, kinds):
+    """Rows of other tensors of those types stand in for the experts'."""
+    values, tensors = llama_cpp.read(MIXED)
+    donors = {
+        "iq4_xs": "blk.1.attn_k",
+        "q2_K": "blk.1.attn_q",
+        "q3_K": "blk.0.attn_gate",
+        "q4_K": "blk.0.ffn_gate_exps",
+    }
+    for matrix, kind in zip(("gate", "up"), kinds, strict=True):
+        data, stored = tensors[f"{donors[kind]}.weight"]
+        tensors[f"blk.1.ffn_{matrix}_exps.weight"] = np.resize(data, (4, 32, data.shape[-1])), stored
+    ffn = load(llama_cpp.write(tmp_path / "a.gguf", values, tensors), None).blocks[1].ffn
+    assert (ffn.gate.bits, ffn.gate.group, ffn.gate.coding) == (ffn.up.bits, ffn.up.group, ffn.up.coding)
+    for matrix, ours in (("gate", ffn.gate), ("up", ffn.up)):
+        wanted = torch.tensor(gguf.dequantize(*tensors[f"blk.1.ffn_{matrix}_exps.weight"]))
+        torch.testing.assert_close(ours.dequantize(), wanted, rtol=0, atol=1e-6)
+
+
+def test_the_mtp_head_is_the_checkpoints_and_drafts(tmp_path):
+    paths, heads = (FIXTURES / "qwen35-draft.gguf", make_source(tmp_path, "qwen35-draft")), []
+    for path in paths:
+        metadata = read_metadata(path)
+        metadata = replace(metadata, spec=replace(metadata.spec, draft_vocab_size=384))
+        weights = load_weights(path, metadata, device=torch.device("cpu"), dtype=torch.float32, progress=False)
+        heads.append(dict(named_tensors(weights.draft)))
+    assert len(heads[0]) > 10
+    torch.testing.assert_close(*heads, rtol=1e-5, atol=1e-6)
+    replies = []
+    for speculation in ("off", "mtp"):
+        with engine_for(paths[0], speculation=speculation) as engine:
+            replies.append(engine.complete(PROMPT, max_new_tokens=12, temperature=0, ignore_eos=True).tokens)
+    assert replies[0] == replies[1] and any(step.drafts for step in engine.trace.steps)
+
+
+def test_a_file_as_ollama_has_it_gives_what_llama_cpps_form_gives(tmp_path):
+    values, tensors = llama_cpp.read(MIXED)
+    values = {key: value for key, value in values.items() if not key.endswith(("recurrent_layers", "_interval"))}
+    values |= {"qwen35moe.attention.head_count_kv": [0, 1], "qwen35moe.rope.dimension_sections": [3, 3, 2]}
+    values |= {"qwen35moe.ssm.v_head_reordered": True, "tokenizer.ggml.eos_token_ids": [2, 77]}
+    tensors["blk.0.ssm_dt"] = tensors.pop("blk.0.ssm_dt.bias")
+    for name in ("v.blk.0.attn_q.weight", "v.blk.0.attn_q.bias", "mtp.fc.weight", "mtp.layers.0.attn_q.weight"):
+        tensors[name] = tensors["output_norm.weight"]
+    path, recorded = llama_cpp.write(tmp_path / "sha256-0", values, tensors), np.load(MIXED.with_suffix(".npz"))
+    with engine_for(path) as engine:
+        ours = logprobs(engine, recorded["ids"].tolist())
+    torch.testing.assert_close(ours, torch.tensor(recorded["logits"]).log_softmax(-1), rtol=0, atol=1e-4)
+    assert 77 in read_metadata(path).stop_ids
 
 
 @pytest.mark.parametrize("quantize", [None, "int8"])

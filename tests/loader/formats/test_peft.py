@@ -11,6 +11,8 @@ from safetensors.torch import load_file, save_file
 
 from qwlab.errors import CheckpointError, DownloadError
 from qwlab.lab.tiny import make_tiny
+from qwlab.loader.fields import Fields
+from qwlab.loader.formats import peft as reading
 from qwlab.loader.lora import CONFIG, WEIGHTS, identity, read_adapter
 from qwlab.loader.metadata import read_metadata
 from tests.engine.test_adapters import train
@@ -71,7 +73,8 @@ def test_what_peft_can_do_and_we_cannot_is_refused_by_name(base, read, tmp_path,
         ({"task_type": "SEQ_CLS"}, "`task_type`"),
         ({"layer_replication": [[0, 2]]}, "`layer_replication`"),
         ({"alora_invocation_tokens": [5]}, "`alora_invocation_tokens`"),
-        ({"not_invented_yet": 1}, "`not_invented_yet`"),
+        ({"use_what_comes_next": True}, "`use_what_comes_next`"),
+        ({"next_config": {"a": 1}}, "`next_config`"),
         ({"r": 8}, "a rank of 8"),
         ({"r": "4"}, "`r` should be of type int"),
         ({"lora_alpha": float("nan")}, "`lora_alpha`"),
@@ -86,6 +89,20 @@ def test_settings_that_cannot_be_honoured(folder, read, settings, message):
     configure(folder, **settings)
     with pytest.raises(CheckpointError, match=message):
         read(folder)
+
+
+def test_a_trainers_notes_are_passed_over(folder, read):
+    clean = identity(read(folder))
+    configure(folder, unsloth_fixed=True, unsloth_version="2026.9", training_notes={"epochs": 3})
+    assert identity(read(folder)) == clean
+
+
+def test_no_setting_of_peft_passes_for_a_note():
+    from peft import LoraConfig
+
+    for name in LoraConfig.__dataclass_fields__.keys() - reading._HONOURED - reading._WITHOUT_EFFECT:
+        with pytest.raises(CheckpointError, match=name):
+            reading.refuse_settings(Fields({"peft_type": "LORA", name: "on"}))
 
 
 @pytest.mark.parametrize(
@@ -154,12 +171,12 @@ def test_the_identity_follows_what_is_computed(folder, saved, read):
 def test_a_hub_id(saved, read, monkeypatch, tmp_path):
     names, asked = [CONFIG, WEIGHTS, "optimizer.pt"], []
 
-    def model_info(self, repository, timeout):
+    def model_info(self, repository, revision, timeout):
         if not names:
             raise OSError("no route")
         return SimpleNamespace(sha="0" * 40, siblings=[SimpleNamespace(rfilename=name) for name in names])
 
-    def download(repository, allow_patterns):
+    def download(repository, revision, allow_patterns):
         asked.extend(allow_patterns)
         return str(saved)
 

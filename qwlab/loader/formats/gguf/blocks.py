@@ -1,7 +1,7 @@
 """ggml's block types as codes, scales and zeros, unpacked on the device without rounding a code.
 
 Each function takes blocks as bytes [..., size], and gives `weight = scale * code - offset` with codes [..., weights]
-and the others [..., groups]. A type without offsets has signed codes.
+and the others [..., groups]. A type without offsets has signed codes, except that IQ4's are indices of its levels.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from qwlab.loader.checkpoint import DTYPES, TensorInfo
 from qwlab.loader.sources import Form, Source
-from qwlab.ops.quant import Matrix, QuantWeight
+from qwlab.ops.quant import Matrix, QuantWeight, levels
 
 Unpacked = tuple[Tensor, Tensor, Tensor | None]
 FARTHEST_ZERO = 60_000  # fits fp16
@@ -71,11 +71,10 @@ def _q2_k(data: Tensor) -> Unpacked:
 
 
 def _q3_k(data: Tensor) -> Unpacked:
-    """A code times its group's multiple lies in -124..128, so minus that is an int8 under the block's one scale."""
     high, low, multiples_low, multiples_high, scale = data.split((32, 64, 8, 4, 2), -1)
     codes = _signed(_fields(low, 2, 32) | _fields(high, 1, 32) << 2, 4)
     multiples = _signed(_fields(multiples_low, 4, 8) | _fields(multiples_high, 2, 4) << 4, 32)
-    return codes * -multiples.repeat_interleave(16, -1), -_half(scale), None
+    return codes, _half(scale) * multiples, None
 
 
 def _q4_k(data: Tensor) -> Unpacked:
@@ -92,6 +91,16 @@ def _q6_k(data: Tensor) -> Unpacked:
     return codes, _half(scale) * multiples.view(torch.int8), None
 
 
+def _iq4_nl(data: Tensor) -> Unpacked:
+    return _fields(data[..., 2:], 4, 16), _half(data[..., :2]), None
+
+
+def _iq4_xs(data: Tensor) -> Unpacked:
+    scale, high, low, codes = data.split((2, 2, 4, 128), -1)
+    multiples = _signed(_fields(low, 4, 1) | _fields(high, 2, 1) << 4, 32)
+    return _fields(codes, 4, 16), _half(scale) * multiples, None
+
+
 class BlockType(NamedTuple):
     unpack: Callable[[Tensor], Unpacked]
     size: int  # in bytes
@@ -104,11 +113,13 @@ BLOCK_TYPES = {
     "Q5_0": BlockType(_q5_0, 22, Form(8, 32)),
     "Q5_1": BlockType(_q5_1, 24, Form(8, 32, True, torch.float32)),
     "Q8_0": BlockType(_q8_0, 34, Form(8, 32)),
-    "Q2_K": BlockType(_q2_k, 84, Form(8, 16, True, torch.float32)),
-    "Q3_K": BlockType(_q3_k, 110, Form(8, 128)),
+    "Q2_K": BlockType(_q2_k, 84, Form(2, 16, True, torch.float32)),
+    "Q3_K": BlockType(_q3_k, 110, Form(4, 16, False, torch.float32)),
     "Q4_K": BlockType(_q4_k, 144, Form(4, 32, True, torch.float32)),
     "Q5_K": BlockType(_q5_k, 176, Form(8, 32, True, torch.float32)),
     "Q6_K": BlockType(_q6_k, 210, Form(8, 16, False, torch.float32)),
+    "IQ4_NL": BlockType(_iq4_nl, 18, Form(4, 32, coding="iq4")),
+    "IQ4_XS": BlockType(_iq4_xs, 136, Form(4, 32, False, torch.float32, "iq4")),
 }
 
 
@@ -144,15 +155,19 @@ class Blocks(Source):
         form = self.form.within(columns)
         codes, scales, offsets = self._unpack(data)
         codes, scales = self._select(codes, columns, 1), self._select(scales, columns, form.group)
-        if offsets is None:
+        if form.coding == "iq4":
+            zeros = None
+        elif offsets is None:
             codes, zeros = codes.view(torch.uint8) + 2 ** (form.bits - 1), None
         else:
             codes, scales, zeros = _with_zeros(codes, scales, self._select(offsets, columns, form.group))
-        return QuantWeight.pack(codes, scales.mT.to(form.scale_dtype), zeros, bits=form.bits)
+        return QuantWeight.pack(codes, scales.mT.to(form.scale_dtype), zeros, bits=form.bits, coding=form.coding)
 
     def _unpack(self, data: Tensor) -> Unpacked:
         kind = BLOCK_TYPES[self.entry.dtype]
         codes, scales, offsets = kind.unpack(data.unflatten(-1, (-1, kind.size)))
+        if kind.form.coding == "iq4" and not (self.form and self.form.coding == "iq4"):
+            codes = levels("iq4", 4, codes.device).to(torch.int8)[codes.int()]
         return codes.flatten(-2), scales.flatten(-2), None if offsets is None else offsets.flatten(-2)
 
     def _expand(self, data: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Finds a spec's tensors under llama.cpp's names, and undoes what its converter did to their order and values."""
 
 import math
+import re
 from itertools import accumulate, pairwise
 
 import torch
@@ -21,6 +22,12 @@ JOINED = {
     "attn_qkv_gate": ("linear_attn.in_proj_qkv", "linear_attn.in_proj_z"),
     "ssm_beta_alpha": ("linear_attn.in_proj_b", "linear_attn.in_proj_a"),
 }
+DRAFT = {
+    "mtp.fc": "eh_proj",
+    "mtp.pre_fc_norm_embedding": "enorm",
+    "mtp.pre_fc_norm_hidden": "hnorm",
+    "mtp.norm": "shared_head_norm",
+}
 
 
 class GgufInventory(Inventory):
@@ -34,13 +41,18 @@ class GgufInventory(Inventory):
         self._spec, self._exact = spec, exact
         self._decodable = ("F16", "F32", "F64", *(kind.name for kind in gguf.quants._type_traits))
         architecture = header.values["general.architecture"]
-        self._names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], len(spec.blocks))
+        names = gguf.MODEL_ARCH["QWEN35MOE" if architecture == "qwen3next" else architecture.upper()]
+        self._names = gguf.get_tensor_name_map(names, len(spec.blocks) + 1)
+        self._tiled = header.values.get(f"{architecture}.ssm.v_head_reordered", architecture != "qwen3next")
 
         layout = model_layout(spec)
         for index in range(len(spec.blocks)):
-            self._part_joined(index, layout)
+            self._part_joined(index, f"layers.{index}", layout)
+            if dt_bias := self.left.pop(f"blk.{index}.ssm_dt", None):  # Ollama's name
+                self.left[f"blk.{index}.ssm_dt.bias"] = dt_bias
+        self._part_joined(len(spec.blocks), "mtp.layers.0", layout)
         # No setting tells of biases, so one that any block has is expected in all.
-        self._biased = {name.split(".")[-2] for name in self.left if name.endswith(".bias")}
+        self._biased = {name.split(".")[-2] for name in self.left if re.match(r"(blk\.|output).*\.bias$", name)}
 
         table = self._matrix("token_embd.weight", layout.tensors.pop("embed_tokens.weight"))
         self.embedding = Linear("token_embd", Blocks(table))
@@ -57,16 +69,17 @@ class GgufInventory(Inventory):
                 self.experts[name] = _each_expert(stored, stack, range(shape[1]), self._form(stack))
 
         drafts = range(len(spec.blocks), header.values[f"{architecture}.block_count"])
-        self.left.refuse_all_but("|".join([r"rope_freqs\.", *(rf"blk\.{index}\." for index in drafts)]), spec.family)
+        skipped = [r"(rope_freqs|v|mm|mtp)\.", *(rf"blk\.{index}\." for index in drafts)]  # Ollama keeps every part
+        self.left.refuse_all_but("|".join(skipped), spec.family)
 
     def restore(self, name: str, tensor: Tensor) -> Tensor:
         order = self._row_order(name)
         tensor = tensor if order is None else tensor[order]
         return (-tensor).log() if name.endswith("A_log") else tensor
 
-    def _part_joined(self, block: int, layout: Layout) -> None:
+    def _part_joined(self, block: int, stem: str, layout: Layout) -> None:
         for joined, parts in JOINED.items():
-            modules = [f"layers.{block}.{part}" for part in parts]
+            modules = [f"{stem}.{part}" for part in parts]
             for suffix in ("weight", "bias"):
                 name = f"blk.{block}.{joined}.{suffix}"
                 if name in self.left and modules[0] in layout.linears:
@@ -77,6 +90,11 @@ class GgufInventory(Inventory):
                         self.left[f"{self._name(module)}.{suffix}"] = entry.rows(*rows)
 
     def _name(self, name: str) -> str:
+        if name.startswith("mtp."):  # the block after the last
+            own = next((f"{DRAFT[part]}{name[len(part) :]}" for part in DRAFT if name.startswith(part)), None)
+            if own:
+                return f"blk.{len(self._spec.blocks)}.nextn.{own}"
+            name = name.replace("mtp.layers.0", f"layers.{len(self._spec.blocks)}")
         stored = self._names.get_name(name if name.startswith("lm_head") else f"model.{name}", (".weight", ".bias"))
         if stored is None:
             raise CheckpointError(f"This gguf package has no name for {name}. Run `pip install --upgrade gguf`.")
@@ -93,7 +111,17 @@ class GgufInventory(Inventory):
 
     def _linear(self, module: str, shape: Shape) -> Linear:
         name, rows, columns = self._name(module), self._row_order(module), None
-        entry = self._matrix(f"{name}.weight", shape)
+        joined = re.sub("ssm_(beta|alpha)", "ssm_ba", name) + ".weight"
+        if (
+            "ssm_ba." in joined and joined in self.left and self._spec.delta
+        ):  # Qwen3-Next: each key head's b, then its a
+            entry, first = self._matrix(joined, (2 * shape[0], shape[1])), module.endswith("_b")
+            rows = (
+                torch.arange(2 * shape[0], device="cpu").view(self._spec.delta.key_heads, 2, -1)[:, 1 - first].flatten()
+            )
+            self.left |= {joined: entry} if first else {}
+        else:
+            entry = self._matrix(f"{name}.weight", shape)
         form = self._form(entry)
         if module.endswith("linear_attn.out_proj") and (delta := self._spec.delta):
             columns, group = self._value_order(delta.value_dim), math.gcd(form.group if form else 1, delta.value_dim)
@@ -113,6 +141,8 @@ class GgufInventory(Inventory):
         gate, up = map(self._form, stacks)
         if gate and up:
             bits, group = max(gate.bits, up.bits), min(gate.group, up.group)
+            if gate.coding != up.coding:  # IQ4's levels are int8
+                bits, gate, up = 8, gate._replace(coding="int"), up._replace(coding="int")
             gate, up = gate._replace(bits=bits, group=group), up._replace(bits=bits, group=group)
         else:
             gate = up = None
@@ -142,7 +172,7 @@ class GgufInventory(Inventory):
         delta = self._spec.delta
         assert delta is not None
         stored = torch.arange(delta.value_heads * size, device="cpu")
-        return stored.view(-1, delta.key_heads, size).transpose(0, 1).flatten()
+        return stored.view(-1, delta.key_heads, size).transpose(0, 1).flatten() if self._tiled else stored
 
 
 def _each_expert(name: str, stack: TensorInfo, rows: range, form: Form | None) -> list[Linear]:

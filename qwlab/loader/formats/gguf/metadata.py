@@ -1,6 +1,6 @@
 """A GGUF header to Metadata, by way of the config.json that the model would have had."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +14,14 @@ from qwlab.loader.fields import Fields
 from qwlab.loader.formats.gguf.header import Header, read_header
 from qwlab.loader.formats.gguf.inventory import GgufInventory
 from qwlab.loader.formats.gguf.tokenizer import GgufTokenizer, stop_ids
-from qwlab.loader.layout import Shape
 from qwlab.loader.sources import Form
 from qwlab.spec import ModelSpec
+from qwlab.textfile import warn_once
 
 FAMILIES = {
     "qwen35moe": "qwen3_5_moe",
     "qwen35": "qwen3_5",
+    "qwen3next": "qwen3_5_moe",  # the converter has parted its joined projections
     "qwen3": "qwen3",
     "qwen3moe": "qwen3_moe",
     "qwen2": "qwen2",
@@ -43,6 +44,7 @@ _DELTA = {
     "ssm.conv_kernel": "linear_conv_kernel_dim",
 }
 _OWN_SIZES = {"qwen35moe": _DELTA | _EXPERTS | _SHARED, "qwen35": _DELTA | _DENSE, "qwen3moe": _EXPERTS}
+_OWN_SIZES["qwen3next"] = _OWN_SIZES["qwen35moe"]
 _SCALING = {
     "type": "rope_type",
     "factor": "factor",
@@ -68,28 +70,30 @@ _SAMPLING |= {"penalty_repeat": "repetition_penalty"}
 @dataclass(frozen=True, kw_only=True)
 class GgufMetadata(Metadata):
     header: Header
-    forms: dict[str, Form | None] = field(repr=False)  # by module, the first expert standing for all
 
     def tokenizer(self, folder: Path) -> GgufTokenizer:
         return GgufTokenizer(self.header)
 
-    def _matrix_bytes(self, module: str, shape: Shape, itemsize: int) -> int:
-        form = self.forms.get(module)
-        if form is None:
-            return super()._matrix_bytes(module, shape, itemsize)
-        return (form if itemsize == 4 else form._replace(scale_dtype=torch.float16)).nbytes(int(np.prod(shape)))
+    def held_form(self, module: str, inputs: int, itemsize: int) -> Form | None:
+        form = super().held_form(module, inputs, itemsize)
+        return form._replace(scale_dtype=torch.float16) if form and itemsize < 4 else form
 
 
 def read_gguf_metadata(path: Path) -> GgufMetadata:
     header = read_header(path)
     spec = _read_spec(header)
-    inventory = GgufInventory(header, spec, exact=True)
-    modules = inventory.linears | {name.format(0): experts[0] for name, experts in inventory.experts.items()}
-    biased = frozenset(name.rpartition(".")[2] for name, module in modules.items() if module.bias)
+    inventory, drafts = GgufInventory(header, spec, exact=True), False
+    if spec.delta and f"blk.{len(spec.blocks)}.nextn.eh_proj.weight" in header.entries:
+        try:
+            inventory, drafts = GgufInventory(header, replace(spec, draft_vocab_size=1), exact=True), True
+        except CheckpointError as error:
+            warn_once(f"The MTP head in {path} is not used: {error}")
+    biased = frozenset(name.rpartition(".")[2] for name, module in inventory.linears.items() if module.bias)
     sampling = {name: header.values.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()}
     generation = {name: round(value, 6) for name, value in sampling.items() if isinstance(value, int | float)}
-    forms = {name: module.weight.form for name, module in modules.items()}
-    return GgufMetadata(spec, generation, stop_ids(header), biased, "", header=header, forms=forms)
+    return GgufMetadata(
+        spec, generation, stop_ids(header), biased, "", has_draft_head=drafts, forms=inventory.forms, header=header
+    )
 
 
 def _read_spec(header: Header) -> ModelSpec:
@@ -113,11 +117,16 @@ def _read_spec(header: Header) -> ModelSpec:
 
 
 def _config(keys: Fields, architecture: str, header: Header) -> dict[str, Any]:
-    refused = _NEUTRAL | ({} if architecture.endswith("moe") else {"expert_count": (0,)})
+    refused = _NEUTRAL | ({} if FAMILIES[architecture].endswith("moe") else {"expert_count": (0,)})
     refused |= {"rope.dimension_sections": ([0] * 4,)} if architecture == "glm4" else {}
     for key, neutral in refused.items():
         keys.require(keys.values.get(key) in (None, *neutral), key, "qwlab does not run that")
 
+    if isinstance(by_block := keys.values.get("attention.head_count_kv"), list):  # Ollama's, with 0 for a delta net
+        counts = set(by_block) - {0}
+        keys.require(len(counts) == 1, "attention.head_count_kv", "qwlab needs one count for all attention blocks")
+        own = {"attention.head_count_kv": counts.pop(), "attention.recurrent_layers": [not n for n in by_block]}
+        keys = Fields(keys.values | own, keys.where)
     sizes = _SIZES | _OWN_SIZES.get(architecture, _DENSE)
     config: dict[str, Any] = {name: keys.size(key) for key, name in sizes.items()}
     heads = keys.size("attention.head_count")

@@ -36,6 +36,7 @@ def stop_ids(header: Header) -> tuple[int, ...]:
     keys = _keys(header)
     endings = _ENDINGS | (_GLM_ENDINGS if header.values["general.architecture"] == "glm4" else set())
     named = [keys.get(key, int) for key in ("eos_token_id", "eot_token_id", "eom_token_id") if keys.has(key)]
+    named += keys.get("eos_token_ids", list) if "eos_token_ids" in keys.values else []  # Ollama's
     spelt = [token for token, text in enumerate(keys.get("tokens", list, [])) if text in endings]
     return tuple(dict.fromkeys(named + spelt))
 
