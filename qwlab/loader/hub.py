@@ -76,7 +76,7 @@ def _is_hub_id(name: str) -> bool:
 
 def _choose_model_files(model: str, weights: bool, folder: Path, names: list[str]) -> list[str]:
     if "config.json" not in names:
-        if not any(name.endswith(".safetensors") for name in names):
+        if any(name.lower().endswith(".gguf") for name in names):
             raise no_weights_error(model, names)
         raise CheckpointError(f"{model} has no config.json, so qwlab cannot run it.")
     small = [name for name in ((*CONFIGS, *TOKENIZER_FILES, INDEX) if weights else CONFIGS) if name in names]
