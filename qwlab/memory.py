@@ -5,6 +5,7 @@ snapshots, and what remains to more pages. Before those, a little is left unused
 """
 
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 from qwlab.cache.layout import ITEMSIZE, CacheLayout
@@ -18,10 +19,16 @@ from qwlab.step import CHUNK, MAX_PROMPT_ROWS, MAX_ROW_SNAPSHOTS, ROUND, SCORE_S
 CONTEXT_BYTES = 520 * 2**20
 RUNTIME_BYTES = 900 * 2**20
 NCCL_BYTES = GIB  # an allowance for its code and buffers, which has not been measured on two cards
-GRAPH_TOKENS = 1024  # the longest prompt piece that is replayed as a graph
+# The sizes of graphs with prefills. A tight budget has few, for one prefill alone. Others also have mixed steps.
+FEW_GRAPHS = (16, 64, 128, 256, 512, 768, 1024)
+MANY_GRAPHS = (16, 64, *range(128, 1281, 128), 1536, 1792, 2048, 2112, 2304)
+GRAPH_PREFILLS = 16  # in a mixed step
+GRAPH_BYTES = 4 * 2**20  # what the driver keeps for each graph beyond the few
+DEFERRING_ROWS, DEFERRED_STEPS = 16, 16  # a batch of this many writes its recurrent states only once in that many steps
 DRAFTING_ROWS = 8  # a larger batch does not speculate: its steps are no longer waiting on the weights alone
 ADAPTER_BYTES = 160 * 2**20  # left free for each slot: nearly twice a rank of 16 on every module of the 35B model
 ADAPTER_GRAPH_BYTES = 128 * 2**20  # an allowance for the graphs that run with adapters
+MOST_SEATS = 256  # unless more are asked for
 CPU_POOL_BYTES = 4 * GIB
 TYPICAL_TOKENS = 2048  # with no limit set, each seat that was asked for is given room for this many
 
@@ -43,6 +50,22 @@ class MemoryPlan(Report):
     ranks: int = 1  # each has this plan
     speculation: str = "off"  # or mtp or ngram
     dtype: str = "bfloat16"
+    graph_tokens: int = FEW_GRAPHS[-1]  # the largest step that is replayed as a graph
+    invariant: bool = False  # BATCH_INVARIANT
+
+    @property
+    def lone_graphs(self) -> list[int]:
+        sizes = MANY_GRAPHS[:-2] if self.graph_tokens > FEW_GRAPHS[-1] else FEW_GRAPHS
+        return [n for n in sizes if n <= self.graph_tokens]
+
+    @property
+    def mixed_graphs(self) -> list[int]:
+        roomy = self.graph_tokens > FEW_GRAPHS[-1] and self.seats > 1
+        return [n for n in MANY_GRAPHS if roomy and 64 <= n <= self.graph_tokens]
+
+    @property
+    def defers(self) -> bool:
+        return "deferred updates" in self.parts
 
     @property
     def drafting_rows(self) -> int:
@@ -124,7 +147,8 @@ def plan_memory(
     # Smaller steps are slower but need less workspace, which a tight budget can spend on length.
     choices = [config.max_num_batched_tokens] if config.max_num_batched_tokens else [8192, 2048] if on_gpu else [512]
     plans, speculation = [], "off" if config.speculation == "auto" else config.speculation
-    for tokens in choices:
+    for tokens, graphs in product(choices, (MANY_GRAPHS, FEW_GRAPHS) if on_gpu else (FEW_GRAPHS,)):
+        graph_tokens = min(tokens, graphs[-1])
         fixed = {"weights": weight_bytes}
         workspace = activation_bytes(spec, tokens, MAX_PROMPT_ROWS, itemsize)
         scoring = (2 * SCORE_SLICE * spec.vocab_size * 4 + tokens * spec.hidden_size * itemsize) * 5 // 4
@@ -133,10 +157,11 @@ def plan_memory(
             journal = spec.count("delta") * sum(spec.delta.journal_parts) if spec.delta else 0
             fixed["speculation"] = DRAFTING_ROWS * ROUND * (journal + spec.vocab_size) * 4
         if on_gpu:
-            fixed["graphs"] = 64 * 2**20 + 2 * activation_bytes(spec, min(tokens, GRAPH_TOKENS), 1, itemsize)
+            fixed["graphs"] = 64 * 2**20 + 2 * activation_bytes(spec, graph_tokens, 1, itemsize)
+            fixed["graphs"] += (2 * len(MANY_GRAPHS) - len(FEW_GRAPHS)) * GRAPH_BYTES if graph_tokens > 1024 else 0
             fixed["CUDA runtime"] = RUNTIME_BYTES + (NCCL_BYTES if ranks > 1 and config.collectives != "gloo" else 0)
         plan = _divide(spec, config, budget, fixed, tokens, dtype, on_gpu, ranks)
-        plans.append(replace(plan, speculation=speculation, dtype=dtype))
+        plans.append(replace(plan, speculation=speculation, dtype=dtype, graph_tokens=graph_tokens))
     return max(plans, key=lambda plan: (plan.fits, plan.max_sequence_length if plan.fits else plan.longest_possible))
 
 
@@ -181,10 +206,13 @@ def _divide(
         room = min(room, max(2 * GIB, fixed["weights"] // 3 if on_gpu else 0) + asked)
 
     # Up to half of the rest goes to seats and snapshots, and what remains to pages that the seats could use.
-    most_seats = min(256 if on_gpu else 16, tokens)
+    most_seats = min(MOST_SEATS if on_gpu else 16, tokens)
     more, spare = _more_seats_and_snapshots(config, max(room // 2, 0), seat_bytes, slot_bytes, most_seats)
     room -= more * (seat_bytes + slot_bytes) + spare * slot_bytes
     seats, snapshots = seats + more, snapshots + spare
+    updates = seats * DEFERRED_STEPS * spec.count("delta") * sum(spec.delta.update_parts) * 4 if spec.delta else 0
+    if on_gpu and not config.batch_invariant and seats >= 2 * DEFERRING_ROWS and 0 < updates <= room * 3 // 4:
+        fixed, room = fixed | {"deferred updates": updates}, room - updates
     pages = min(pages + max(room, 0) // max(page_size * token_bytes, 1), max(seats, 4) * pages, ceiling // page_size)
 
     slots = seats + snapshots if slot_bytes else 0
@@ -194,7 +222,7 @@ def _divide(
         "tables": seats * seat_bytes + length * position_bytes,
     }
     plan = MemoryPlan(budget, parts, page_size, pages, seats, slots, tokens, length, longest, ranks=ranks)
-    return replace(plan, problem=_problem(plan, spec, config, ceiling))
+    return replace(plan, invariant=config.batch_invariant, problem=_problem(plan, spec, config, ceiling))
 
 
 def _seat_bytes(spec: ModelSpec, pages: int, itemsize: int, ranks: int) -> int:
@@ -249,6 +277,21 @@ def _problem(plan: MemoryPlan, spec: ModelSpec, config: Config, ceiling: int) ->
     by_setting = plan.budget_bytes is not None and plan.budget_bytes >= limit * GIB - 2
     remedies += ["raise MAX_GPU_MEMORY_GB" if by_setting else "free memory on the card", "lower SAFETY_MARGIN_GB"]
     return f"To make it fit, {', '.join(remedies[:-1])} or {remedies[-1]}."
+
+
+def advice_on_seats(plan: MemoryPlan, config: Config) -> str | None:
+    """Which setting would let many more sequences run at once, if the budget has room for them."""
+    if plan.budget_bytes is None or config.max_num_seqs:
+        return None
+    each = plan.parts["state"] // (plan.slots or 1) + plan.parts["tables"] // plan.seats
+    spare_pages = plan.parts["pages"] * (1 - plan.max_sequence_length / (plan.pages * plan.page_size))
+    most = min(plan.seats + int(plan.budget_bytes - plan.total_bytes + spare_pages) // (2 * each), MOST_SEATS)
+    if most < max(1.5 * plan.seats, plan.seats + 8):
+        return None
+    return (
+        f"{plan.seats} sequences run at a time. MAX_NUM_SEQS={most} would serve many at once faster; "
+        f"each seat takes {each / 2**20:.0f} MiB."
+    )
 
 
 def choose_dtype(config: Config, fp32_weight_bytes: int, accelerated: bool) -> str:

@@ -150,6 +150,8 @@ class Settings:
     draft_vocab_size: int = _setting(_count(1), "the MTP head drafts only ids below this", 32_768)
     quantize: str | None = _setting(_QUANTIZE, "quantise 16-bit weights at load: none, int4 or int8")
     max_adapters: int = _setting(_count(0), "slots for LoRA adapters", 4)
+    batch_invariant: bool = _setting(_switch, "give a request the same bits whatever else runs: on or off", False)
+    worker_process: bool = _setting(_switch, "run even a single rank in a process of its own: on or off", False)
 
 
 SETTINGS = tuple(Setting(each.name, default=each.default, **each.metadata) for each in fields(Settings))

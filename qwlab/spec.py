@@ -53,6 +53,12 @@ class DeltaSpec:
         heads = self.value_heads
         return [heads * self.key_dim, heads * self.value_dim, self.channels, heads, -heads % 16]
 
+    @property
+    def update_parts(self) -> list[int]:
+        """What is noted of a token whose update is deferred: keys, written values, logs of decays, and padding."""
+        heads = self.value_heads
+        return [self.key_heads * self.key_dim, heads * self.value_dim, heads, -heads % 32]
+
 
 @dataclass(frozen=True)
 class ExpertSpec:

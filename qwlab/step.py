@@ -9,7 +9,7 @@ MAX_ROW_SNAPSHOTS = 4
 # Each prefill, and each snapshot in it, ends a chunk early. The workspace is planned for as many short chunks as this
 # many prefills could need, so prefills with fewer snapshots leave room for more of them.
 MAX_PROMPT_ROWS = 64
-ROUND = 4  # tokens of a row in a speculative step: its last one and three drafts
+ROUND = 4  # tokens of a row in a speculative step: at most its last one and three drafts
 SCORE_SLICE = 128  # tokens whose logits exist at once while scoring
 MAX_STOP_IDS = 32
 MAX_TOP_LOGPROBS = 64
@@ -100,14 +100,15 @@ class Row:
     top_logprobs: int = 0
     # A little-endian bit for each id that may be chosen, in force until the next one. Empty allows every id.
     allowed: bytes | None = None
-    # Guesses at what follows the seat's last output; the draft head replaces them. A step's rows all have them or none.
+    # Guesses at what follows the seat's last output; the draft head replaces them. A step's rows all have as many.
     drafts: list[int] | None = None
+    chunked: bool = False  # a prefill even if it has one token
     edits: Sequence[Edit] = ()  # these two as far as they lie within this row, whose `start` is then exact
     probed: ProbePositions | None = None
 
     @property
     def n(self) -> int:
-        return len(self.tokens) if self.tokens else ROUND if self.drafts else 1
+        return len(self.tokens) if self.tokens else 1 + len(self.drafts or ())
 
 
 @dataclass(slots=True)

@@ -25,7 +25,7 @@ class CacheEntry:
     slot: int | None = None
     digests: list[bytes] = field(default_factory=list)
     published: int = 0  # pages that the prefix cache has been offered
-    private: bool = False  # computed where hooks could edit it, so it must not be shared
+    private: bool = False  # others would not have computed the same, as under hooks, so it is not shared
     key: CacheKey = CacheKey()
     awaited: bool = False  # it is about to go on or to be forked, so it counts as deep
 
@@ -49,10 +49,11 @@ class CacheManager:
         """The share of pages that running sequences hold; the others can all be evicted."""
         return self.pool.pinned / self.pool.size
 
-    def admit(self, entry: CacheEntry, *, reuse: bool, most: int | None = None) -> int | None:
+    def admit(self, entry: CacheEntry, *, reuse: bool, most: int | None = None, room: int = 0) -> int | None:
         """Give an entry a slot and pages for all its tokens, starting from the longest cached prefix, up to `most`.
 
-        Returns how many tokens' pages matched, which may lie beyond any snapshot; or None if there is no room.
+        It gets pages for `room` tokens if that is more. Returns how many tokens' pages matched, which may lie beyond
+        any snapshot; or None if there is no room.
         """
         most = len(entry.tokens) - 1 if most is None else min(most, len(entry.tokens) - 1)
         self._rewind(entry, most)
@@ -63,7 +64,7 @@ class CacheManager:
             matched = len(hits) * self.page_size
             while self.slot_count and hits and (snapshot := self.snapshots.get(entry.digests[len(hits) - 1])) is None:
                 hits.pop()
-        missing = self._pages_for(len(entry.tokens)) - len(entry.pages) - len(hits)
+        missing = self._pages_for(max(len(entry.tokens), room)) - len(entry.pages) - len(hits)
         if self.pool.pinned + self.pool.unpinned(entry.pages + hits) + missing > self.pool.size:
             return None
         self._unpark(entry)

@@ -10,7 +10,10 @@ from qwlab.config import Config
 def add_arguments(parser: ArgumentParser) -> None:
     parser.usage = "%(prog)s [CASE ...] [options]"
     parser.add_argument(
-        "cases", nargs="*", metavar="CASE", help="sequences x prompt tokens + new tokens, such as 1x1024+256"
+        "cases",
+        nargs="*",
+        metavar="CASE",
+        help="sequences x prompt + new tokens, such as 1x1024+256; or workloads",
     )
     parser.add_argument("--repeats", type=positive, default=3, metavar="N", help="runs of each case (default: 3)")
     parser.add_argument("--profile", action="store_true", help="also show where the time goes")

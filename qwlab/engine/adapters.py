@@ -35,6 +35,8 @@ class Adapters:
         if not (on_disk := isinstance(path, str | os.PathLike)) and not hasattr(path, "active_peft_config"):
             raise RequestError(f"An adapter must be a folder, a hub id or a PeftModel, not {type(path).__name__}.")
         slot, worker = self._slot_for(name), self._loop.worker
+        if worker.plan.invariant:
+            raise RequestError("BATCH_INVARIANT takes no adapters, since their sums depend on each other. Merge it.")
         pairs = (read_adapter if on_disk else copy_adapter)(path, worker.spec, worker.plan.dtype)
         return Adapter(slot, identity(pairs), pairs)
 

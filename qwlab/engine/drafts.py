@@ -1,11 +1,12 @@
-"""When a step should speculate, and the drafts for a model with no draft head."""
+"""How many drafts a step should have, and the drafts for a model with no draft head."""
 
 from qwlab.step import ROUND
 
-# In drafts accepted a round. On an H100 a round costs nearly two plain steps.
-FIRST_GAIN, BREAK_EVEN = 2.0, 0.9
-WEIGHT = 0.1  # of the latest round in the running mean
-RECOVERY = 0.002  # a plain step adds this, so a sequence that gave up tries again about every 45 tokens
+# What a round of this many drafts costs on an H100, in plain steps.
+COSTS = {0: 1.0, 1: 1.35, ROUND - 1: 1.85}
+FIRST_RATE = 0.8
+WEIGHT = 0.1  # of the latest draft in the running mean
+RECOVERY = 0.0007  # a plain step adds this, so a sequence that gave up tries again about every 50 tokens
 WINDOW = 16_384  # tokens that an n-gram is looked for in
 NGRAMS = (8, 4, 3)
 
@@ -14,15 +15,19 @@ class Drafter:
     """One run's record of acceptance, and its recent tokens as a string, which Python searches quickly."""
 
     def __init__(self) -> None:
-        self.gain = FIRST_GAIN
+        self.rate = FIRST_RATE  # the chance that a draft is accepted, if those before it were
         self._recent, self._known = "", 0
 
-    def note(self, accepted: int | None) -> None:
-        """A step's outcome: how many drafts were accepted, or None if it had none."""
-        if accepted is not None:
-            self.gain += WEIGHT * (accepted - self.gain)
-        elif self.gain < FIRST_GAIN:
-            self.gain += RECOVERY
+    def note(self, drafts: int, accepted: int) -> None:
+        """A step's outcome. Drafts after the first that was rejected say nothing."""
+        for index in range(min(accepted + 1, drafts)):
+            self.rate += WEIGHT * ((index < accepted) - self.rate)
+        if not drafts and self.rate < FIRST_RATE:
+            self.rate += RECOVERY
+
+    def gain(self, drafts: int) -> float:
+        """How many of them are likely to be accepted."""
+        return sum(self.rate**n for n in range(1, drafts + 1))
 
     def propose(self, tokens: list[int], position: int) -> list[int] | None:
         """What followed the latest n-gram last time, as drafts after `position`, which may lie beyond `tokens`."""

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from qwlab.engine.guard import Guard
 from qwlab.engine.loop import Loop
 from qwlab.engine.sequence import Run
+from qwlab.engine.switching import SWITCH_INTERVAL
 from qwlab.errors import QwlabError
 
 IDLE_S = 1.0  # the thread ends after this long without work, so that it keeps no forgotten engine alive
@@ -95,19 +96,20 @@ class Driver:
     def _drive(self) -> None:
         atexit.register(self._stop_at_exit)
         while True:
-            if not self._has_work():
-                try:
-                    self._take(self._inbox.get(timeout=0 if self._closing else IDLE_S))
-                except Empty:
-                    with self._starting:
-                        if self._inbox.empty():
-                            atexit.unregister(self._stop_at_exit)
-                            self._thread = None
-                            return
-            while not self._inbox.empty():
-                self._take(self._inbox.get())
-            self._step()
-            self._wake()
+            try:
+                self._take(self._inbox.get(timeout=0 if self._closing else IDLE_S))
+            except Empty:
+                with self._starting:
+                    if self._inbox.empty():
+                        atexit.unregister(self._stop_at_exit)
+                        self._thread = None
+                        return
+            with SWITCH_INTERVAL.shortened():
+                while self._has_work():
+                    while not self._inbox.empty():
+                        self._take(self._inbox.get())
+                    self._step()
+                    self._wake()
 
     def _stop_at_exit(self) -> None:
         """A thread that is inside torch when the interpreter ends would abort the process."""

@@ -11,13 +11,14 @@ from qwlab.engine.scheduler import Scheduler
 from qwlab.engine.sequence import Run
 from qwlab.engine.trace import StepRecord, Trace
 from qwlab.errors import EngineError, RequestError
+from qwlab.memory import MANY_GRAPHS
 from qwlab.step import Result, Row, RowResult, Step
 
 if TYPE_CHECKING:
     from qwlab.worker.protocol import Worker
 
 # A longer step is collected at once. Overlap would gain it little, and Ctrl-C would have two of them to wait for.
-OVERLAP_TOKENS = 2048
+OVERLAP_TOKENS = MANY_GRAPHS[-1]
 
 
 class Flight(NamedTuple):
@@ -195,7 +196,7 @@ class Loop:
                 if row.drafts:
                     drafted += len(row.drafts)
                     run.scheduled -= row.n - len(outcome.tokens)
-                run.drafter.note(len(outcome.tokens) - 1 if row.drafts else None)
+                run.drafter.note(len(row.drafts or ()), len(outcome.tokens) - 1)
                 ran = len(row.tokens) if row.tokens else len(outcome.tokens) + outcome.failed
                 if (end := run.sequence.cache.length + ran) > context:
                     context = end
@@ -219,6 +220,7 @@ class Loop:
             cache.advance(sequence.cache, end)
             if end == run.prompt_end:
                 self._release_followers(run)
+                sequence.cache.private |= self.worker.plan.invariant  # decoding gives other bits than a prefill
         if run.recorder:
             run.recorder.add(outcome.readings, end)
         if outcome.target_logprobs:

@@ -137,7 +137,7 @@ class Runtime:
         same = (
             last is not None
             and last.options.sampling == options.sampling
-            and not (last.options.rules or options.rules or last.hooked or self.loop.hooks())
+            and not (last.options.rules or options.rules or last.hooked or self.loop.hooks() or self.plan.invariant)
             and sequence.cache.key == self.loop.scheduler.key_of(run)
         )
         self.stop(sequence, keep_ahead=same)

@@ -1,5 +1,6 @@
 """Admission, the token budget and preemption. Decode rows go first; prefills share what is left of a step."""
 
+import logging
 import time
 from bisect import bisect_right
 from collections import OrderedDict
@@ -9,12 +10,14 @@ from qwlab.cache.key import CacheKey
 from qwlab.cache.manager import CacheManager
 from qwlab.cache.prefix import snapshot_lengths
 from qwlab.config import Config
-from qwlab.engine.drafts import BREAK_EVEN
+from qwlab.engine.drafts import COSTS
 from qwlab.engine.request.edits import edits_within
 from qwlab.engine.request.guide import Guide
 from qwlab.engine.sequence import Run
-from qwlab.memory import MemoryPlan
-from qwlab.step import MAX_PROMPT_ROWS, MAX_ROW_SNAPSHOTS, OF_THE_STATE, ROUND, Row, Seating, Step
+from qwlab.memory import MemoryPlan, advice_on_seats
+from qwlab.step import CHUNK, MAX_PROMPT_ROWS, MAX_ROW_SNAPSHOTS, OF_THE_STATE, ROUND, Row, Seating, Step
+
+MIXED_PREFILL_TOKENS = 2048  # in whole waves of prefill attention on a large card
 
 
 class Scheduler:
@@ -27,6 +30,10 @@ class Scheduler:
         self.step_size = 0  # tokens in the latest step
         self.guides: list[Guide] = []  # of its rows that sample
         self._step_tokens, self._high, self._low = plan.step_tokens, config.high_watermark, config.low_watermark
+        self._graph_tokens, self._has_graphs = plan.graph_tokens, "graphs" in plan.parts
+        self._rest_due = False  # the next step does not go on with the prefills that have begun
+        self._invariant = plan.invariant
+        self._advice = advice_on_seats(plan, config)  # given once
         self._seats = list(range(plan.seats - 1, -1, -1))
         self._hooks: Hashable = ()  # of the step that is being scheduled
         self._refused: Run | None = None  # found no room; not worth asking again until somebody leaves
@@ -42,22 +49,17 @@ class Scheduler:
         The step will pass through `hooks`. With `remote` it takes only the server's runs, or only the others.
         """
         rows: dict[Run, Row] = {}
-        page_size, self.guides, self._hooks = self.cache.page_size, [], hooks
-        for run in self.running:  # Preemption only shortens the part not yet visited. A last token is never run.
-            if run.prompt_end <= run.scheduled < run.limit - 1 and remote in (None, run.remote):
-                if run.scheduled < run.pages_sent * page_size or self._has_page(run):
-                    rows[run] = self._row(run, None)
-        room = self._step_tokens - len(rows)
-        short_chunks = MAX_PROMPT_ROWS * (1 + MAX_ROW_SNAPSHOTS)  # that the workspace has room for
-        begun = (run for run in list(self.running) if run.scheduled < run.prompt_end and remote in (None, run.remote))
-        while room > 0 and short_chunks > MAX_ROW_SNAPSHOTS and (prefill := next(begun, None) or self._admit(remote)):
-            end = self._prefill_end(prefill, room)
-            room -= end - prefill.scheduled
-            short_chunks -= 1 + bisect_right(prefill.snapshot_lengths, end)
-            rows[prefill] = self._row(prefill, prefill.sequence.tokens[prefill.scheduled : end])
-        self.step_size = self._step_tokens - room
+        self.guides, self._hooks = [], hooks
+        resting, self._rest_due = self._rest_due, False
+        if self._invariant:  # Decodes and prefills have different kernels, so they take turns.
+            self.step_size = 0 if resting else self._add_prefills(rows, remote, False)
+            self._rest_due = bool(rows)
+            self.step_size = self.step_size or self._add_decodes(rows, remote)
+        else:
+            self.step_size = self._add_decodes(rows, remote)
+            self.step_size += self._add_prefills(rows, remote, resting and bool(rows or self.waiting))
         if not rows:
-            return Step([]), []
+            return self.schedule(hooks, remote) if resting else (Step([]), [])
         if len(rows) <= self._drafting_rows and self.drafting != "never":
             self._add_drafts(rows)
         if hooks:
@@ -87,6 +89,38 @@ class Scheduler:
         self.waiting[run] = None
         self.waiting.move_to_end(run, last=False)
 
+    def _add_decodes(self, rows: dict[Run, Row], remote: bool | None) -> int:
+        page_size = self.cache.page_size
+        for run in self.running:  # Preemption only shortens the part not yet visited. A last token is never run.
+            if run.prompt_end <= run.scheduled < run.limit - 1 and remote in (None, run.remote):
+                if run.scheduled < run.pages_sent * page_size or self._has_page(run):
+                    rows[run] = self._row(run, None)
+        return len(rows)
+
+    def _add_prefills(self, rows: dict[Run, Row], remote: bool | None, resting: bool) -> int:
+        """Returns their tokens. Beside decode rows they keep to what a graph holds, so that replies keep flowing.
+
+        For the same reason a long prompt rests every other step, which then admits only prompts that fit it whole.
+        """
+        room = self._step_tokens - len(rows)
+        if rows and self._has_graphs:
+            room = min(room, max(self._graph_tokens - len(rows), self._graph_tokens // 2), MIXED_PREFILL_TOKENS)
+        tokens, short_chunks = 0, MAX_PROMPT_ROWS * (1 + MAX_ROW_SNAPSHOTS)  # that the workspace has room for
+        begun = iter([run for run in self.running if run.scheduled < run.prompt_end and remote in (None, run.remote)])
+        least = CHUNK if self._invariant else 1
+        while room - tokens >= least and short_chunks > MAX_ROW_SNAPSHOTS:
+            run = self._admit(remote, room - tokens) if resting else next(begun, None) or self._admit(remote)
+            if run is None:
+                break
+            end = self._prefill_end(run, (room - tokens) // least * least)
+            if self._invariant and end < run.prompt_end and end % CHUNK:  # a probe has shifted its later chunks
+                run.sequence.cache.private, run.snapshot_lengths = True, []
+            tokens += end - run.scheduled
+            short_chunks -= 1 + bisect_right(run.snapshot_lengths, end)
+            rows[run] = self._row(run, run.sequence.tokens[run.scheduled : end])
+            self._rest_due = self._has_graphs and run.prompt_end - end >= self._step_tokens
+        return tokens
+
     def _has_page(self, run: Run) -> bool:
         entry = run.sequence.cache
         while run.scheduled >= len(entry.pages) * self.cache.page_size and not self.cache.grow(entry):
@@ -107,18 +141,26 @@ class Scheduler:
             self.paused = False
             self._note("low_watermark", f"admission resumes at {occupancy:.0%}")
 
-    def _admit(self, remote: bool | None) -> Run | None:
+    def _admit(self, remote: bool | None, longest: int | None = None) -> Run | None:
         self._check_watermarks()
         run = next(iter(self.waiting), None)
+        if not self._seats and self._advice and len(self.waiting) >= len(self.running) / 2:
+            logging.getLogger("qwlab").warning(
+                "%d requests are waiting for a seat. %s", len(self.waiting), self._advice
+            )
+            self._advice = None
         if run is None or run is self._refused or self.paused or not self._seats or remote not in (None, run.remote):
             return None
         entry, length = run.sequence.cache, len(run.sequence.tokens)
+        if longest is not None and length - entry.length > longest:
+            return None
         # A cached position has no logits to score, and what other hooks have touched is of no use.
-        if run.scoring or (entry.private and run.sequence.hooks != self._hooks):
+        if run.scoring or self._invariant or (entry.private and run.sequence.hooks != self._hooks):
             self.cache.drop(entry)
         self.cache.rekey(entry, self.key_of(run))
         probed = run.recorder.next_position() if run.recorder else None
-        matched = self.cache.admit(entry, reuse=not (run.scoring or self._hooks), most=probed)
+        room = run.limit if self._invariant else 0  # so that it is never preempted, and read again by a prefill
+        matched = self.cache.admit(entry, reuse=not (run.scoring or self._hooks), most=probed, room=room)
         if matched is None:
             self._refused = run
             return None
@@ -143,7 +185,7 @@ class Scheduler:
     def _row(self, run: Run, tokens: list[int] | None) -> Row:
         assert run.seat is not None
         sequence = run.sequence
-        row = Row(run.seat, run.scheduled, tokens, top_logprobs=run.options.logprobs or 0)
+        row = Row(run.seat, run.scheduled, tokens, top_logprobs=run.options.logprobs or 0, chunked=self._invariant)
         run.scheduled += len(tokens) if tokens else 1
         if run.pages_sent < len(sequence.cache.pages):
             self._send_pages(run, row)
@@ -172,27 +214,33 @@ class Scheduler:
         row.first_page, row.pages, run.pages_sent = first, pages[first:], len(pages)
 
     def _add_drafts(self, rows: dict[Run, Row]) -> None:
-        """If every row is decoding freely, and enough of their drafts are likely to be accepted."""
-        if self._hooks or any(row.tokens or run.guide for run, row in rows.items()):
+        """If every row is decoding freely, as many drafts as their acceptance pays for."""
+        if self._hooks or any(row.tokens or (run.guide and not run.guide.allows_drafts) for run, row in rows.items()):
             return
         for run, row in rows.items():
             if run.next_inspected(row.start) is not None:
                 return
-        blank, drafts, gain = [0] * (ROUND - 1), {}, 0.0
+        blank, drafts = [0] * (ROUND - 1), {}
         for run, row in rows.items():
             if found := run.drafter.propose(run.sequence.tokens, row.start) if self._ngrams else blank:
-                drafts[run], gain = found, gain + min(run.drafter.gain, run.limit - 1 - run.scheduled)
-        if not drafts or (self.drafting == "auto" and gain < BREAK_EVEN * len(rows)):
+                drafts[run] = found
+
+        def speed(count: int) -> float:
+            gain = sum(run.drafter.gain(min(count, run.limit - 1 - run.scheduled)) for run in drafts)
+            return (len(rows) + gain) / COSTS[count]
+
+        count = ROUND - 1 if self.drafting == "always" else max(COSTS, key=speed)
+        if not (drafts and count):
             return
         for run, row in rows.items():
             entry = run.sequence.cache
-            while len(entry.pages) * self.cache.page_size < min(row.start + ROUND, run.limit - 1):
+            while len(entry.pages) * self.cache.page_size < min(row.start + 1 + count, run.limit - 1):
                 if not self.cache.grow(entry):
                     return  # a guess is not worth a preemption
                 self._send_pages(run, row)
         for run, row in rows.items():
-            row.drafts, run.scheduled = drafts.get(run, blank), row.start + ROUND
-        self.step_size = ROUND * len(rows)
+            row.drafts, run.scheduled = drafts.get(run, blank)[:count], row.start + 1 + count
+        self.step_size = (1 + count) * len(rows)
 
     def _add_snapshots(self, rows: dict[Run, Row]) -> None:
         """Last of all, so that no row admitted in this step reads or takes a slot that the step writes."""

@@ -25,7 +25,7 @@ class StepRecord(NamedTuple):
     snapshots: int
     running: int
     waiting: int
-    drafts: int = 0  # if any, new_tokens - drafts / 3 were accepted: `rows` also counts those that had just ended
+    drafts: int = 0  # one or three for each row that had not just ended
 
 
 class Event(NamedTuple):

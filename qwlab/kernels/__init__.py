@@ -1,6 +1,19 @@
 """The operations of `qwlab.ops`, with the same signatures, in Triton. None reads the device, so all can be captured."""
 
-from qwlab.kernels import attention, delta, delta_scan, launch, likeliest, linear, lora, moe, norm, rope, sample
+from qwlab.kernels import (
+    attention,
+    delta,
+    delta_deferred,
+    delta_scan,
+    launch,
+    likeliest,
+    linear,
+    lora,
+    moe,
+    norm,
+    rope,
+    sample,
+)
 from qwlab.ops import Ops
 
 TRITON = Ops(
@@ -18,4 +31,7 @@ TRITON = Ops(
     sample.sample,
     launch.compiling,
     likeliest.likeliest,
+    delta_deferred.delta_defer,
+    delta_deferred.delta_flush,
+    launch.invariant,
 )

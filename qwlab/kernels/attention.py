@@ -138,7 +138,7 @@ def attend(q: Tensor, gate: Tensor | None, pages: Pages, batch: Batch) -> Tensor
     _, heads, dim = q.shape
     _, page_size, kv_heads, _ = pages.keys.shape
     out, card = torch.empty_like(q), card_of(q)
-    rows = batch.positions, batch.seats, batch.page_table
+    where = batch.seats, batch.page_table
     gate_stride = 0 if gate is None else gate.stride(0)
     shape = {
         "table_stride": batch.page_table.stride(0),
@@ -154,13 +154,13 @@ def attend(q: Tensor, gate: Tensor | None, pages: Pages, batch: Batch) -> Tensor
         partial = q.new_empty(batch.decodes, heads, splits, dim, dtype=torch.float32)
         log_sums = q.new_empty(batch.decodes, heads, splits, dtype=torch.float32)
         launch(
-            _decode, (kv_heads, count, splits), q, *pages, partial, log_sums, *rows, splits, fill,
-            WIDTH=width, ROWS=max(power_of_two(width * heads // kv_heads), 16), **shape, **tile,
+            _decode, (kv_heads, count, splits), q, *pages, partial, log_sums, batch.decode_positions, *where, splits,
+            fill, WIDTH=width, ROWS=max(power_of_two(width * heads // kv_heads), 16), **shape, **tile,
         )  # fmt: skip
         most, block_d = (16, dim) if splits <= 16 else (tiles.MOST_SPLITS, 32)
         launch(
-            _merge, (batch.decodes * heads, dim // block_d), partial, log_sums, gate, out, batch.positions, splits,
-            fill, GATE_STRIDE=gate_stride, HEADS=heads, DIM=dim, WIDTH=width, BLOCK=tile["BLOCK"], SPLITS=most,
+            _merge, (batch.decodes * heads, dim // block_d), partial, log_sums, gate, out, batch.decode_positions,
+            splits, fill, GATE_STRIDE=gate_stride, HEADS=heads, DIM=dim, WIDTH=width, BLOCK=tile["BLOCK"], SPLITS=most,
             BLOCK_D=block_d,
         )  # fmt: skip
     if len(batch.chunks):
@@ -170,7 +170,7 @@ def attend(q: Tensor, gate: Tensor | None, pages: Pages, batch: Batch) -> Tensor
 
             kernel, tile = prefill, special
         launch(
-            kernel, (heads // tile["PACK"], len(batch.chunks)), q, gate, *pages, out, batch.chunks, *rows,
-            GATE_STRIDE=gate_stride, CHUNK=CHUNK, **shape, **tile,
+            kernel, (heads // tile["PACK"], len(batch.chunks)), q, gate, *pages, out, batch.chunks, batch.positions,
+            *where, GATE_STRIDE=gate_stride, CHUNK=CHUNK, **shape, **tile,
         )  # fmt: skip
     return out.flatten(1)

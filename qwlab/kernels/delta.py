@@ -39,18 +39,18 @@ def unit(x):
 
 
 @triton.jit
-def _window(ring, conv, channels, position, CHANNELS: tl.constexpr):
+def window(ring, conv, channels, position, CHANNELS: tl.constexpr):
     """The convolution over the three stored inputs: what they add to the next three outputs. Then the four taps."""
     taps = [tl.load(conv + tap * CHANNELS + channels).to(tl.float32) for tap in (0, 1, 2, 3)]
     sums = [tl.zeros(channels.shape, tl.float32) for _ in (0, 1, 2)]
     for back in tl.static_range(3, 0, -1):
         stored = tl.load(ring + ((position - back) & 3) * CHANNELS + channels, position >= back, 0.0)
-        _, sums = _convolve(stored, sums, taps)
+        _, sums = convolve(stored, sums, taps)
     return sums, taps
 
 
 @triton.jit
-def _convolve(new, sums, taps):
+def convolve(new, sums, taps):
     u = new.to(tl.float32)
     return silu(sums[0] + taps[3] * u), [sums[1] + taps[2] * u, sums[2] + taps[1] * u, taps[0] * u]
 
@@ -75,9 +75,9 @@ def _delta_step(x, conv, decay_rate, dt_bias, norm, states, rings, journal, out,
     state, ring = tl.load(at, position > 0, 0.0), rings + slot * 4 * CHANNELS
     q_at = head // (HEADS // KEY_HEADS) * DK + key_dims
     k_at, v_at = q_at + KEY_HEADS * DK, 2 * KEY_HEADS * DK + head * DV + value_dims
-    q_sums, q_taps = _window(ring, conv, q_at, position, CHANNELS)
-    k_sums, k_taps = _window(ring, conv, k_at, position, CHANNELS)
-    v_sums, v_taps = _window(ring, conv, v_at, position, CHANNELS)
+    q_sums, q_taps = window(ring, conv, q_at, position, CHANNELS)
+    k_sums, k_taps = window(ring, conv, k_at, position, CHANNELS)
+    v_sums, v_taps = window(ring, conv, v_at, position, CHANNELS)
     rate, bias, weight = tl.load(decay_rate + head), tl.load(dt_bias + head), tl.load(norm + value_dims)
     wait(PDL)
     lines = ()  # all loads come first, since none may be moved above a store
@@ -90,9 +90,9 @@ def _delta_step(x, conv, decay_rate, dt_bias, norm, states, rings, journal, out,
             prefetch_rows(following, tl.program_id(0) * AHEAD[2], AHEAD[0], AHEAD[1], AHEAD[2], AHEAD[3], PDL)
     for index in tl.static_range(WIDTH):
         new_q, new_k, new_v, z, b, a = lines[index]  # type: ignore[var-annotated]
-        q, q_sums = _convolve(new_q, q_sums, q_taps)
-        k, k_sums = _convolve(new_k, k_sums, k_taps)
-        v, v_sums = _convolve(new_v, v_sums, v_taps)
+        q, q_sums = convolve(new_q, q_sums, q_taps)
+        k, k_sums = convolve(new_k, k_sums, k_taps)
+        v, v_sums = convolve(new_v, v_sums, v_taps)
         q, k = unit(q) * DK**-0.5, unit(k)
         beta, g = gates(b, a, rate, bias)
         state *= tl.exp(g)
@@ -122,7 +122,7 @@ def delta_step(x: Tensor, weights: DeltaWeights, spec: DeltaSpec, slots: Slots, 
     launch(
         _delta_step, (programs, rows),
         x, weights.conv, weights.decay_rate, weights.dt_bias, weights.out_norm.weight, slots.states, slots.rings,
-        slots.journal if batch.width > 1 else None, out, batch.positions, batch.slots, weights.out_norm.eps,
+        slots.journal if batch.width > 1 else None, out, batch.decode_positions, batch.slots, weights.out_norm.eps,
         following if ahead else None, WIDTH=batch.width, NOTES=sum(spec.journal_parts), AHEAD=ahead,
         **sizes(x, spec), **tile,
     )  # fmt: skip
@@ -161,7 +161,7 @@ def delta_commit(slots: Slots, spec: DeltaSpec, batch: Batch) -> None:
     assert slots.journal is not None
     (blocks, lines, notes), parts = slots.journal.shape, spec.value_heads * spec.value_dim // 32
     launch(
-        _delta_commit, (parts, batch.decodes // batch.width, blocks), *slots, batch.positions, batch.slots,
+        _delta_commit, (parts, batch.decodes // batch.width, blocks), *slots[:3], batch.positions, batch.slots,
         slots.states.shape[1], lines, CHANNELS=spec.channels, HEADS=spec.value_heads, DK=spec.key_dim,
         DV=spec.value_dim, WIDTH=batch.width, NOTES=notes, SHARE=power_of_two(ceil_div(spec.channels, parts)),
         num_warps=8,

@@ -123,6 +123,8 @@ def _walk(mixed, solved, scores, totals, states, out, prefills, chunks, position
     in_slot = states + value_dims * DK + key_dims[:, None]
     own = tl.load(slots + first).to(tl.int64) * HEADS * DV * DK
     wait(PDL)
+    if first_chunk == end_chunk:
+        return
     state = tl.load(in_slot + own, tl.load(positions + first) > 0, 0.0)
     count = tl.load(chunks + first_chunk * 4 + 1)
     for index in range(first_chunk, end_chunk):
@@ -171,4 +173,4 @@ def delta_scan(x: Tensor, weights: DeltaWeights, spec: DeltaSpec, slots: Slots, 
         _walk, (spec.value_dim // tile["BLOCK_V"], heads, rows),
         mixed, solved, scores, totals, slots.states, out, batch.prefills, batch.chunks, *where, **shape, **tile,
     )  # fmt: skip
-    gated_norm_(out[batch.decodes :], split_inputs(x[batch.decodes :], spec)[1], weights.out_norm)
+    gated_norm_(out, split_inputs(x, spec)[1], weights.out_norm, first=batch.prefills)

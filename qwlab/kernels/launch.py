@@ -18,12 +18,14 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 _compiling = ContextVar("compiling", default=False)
+_invariant = ContextVar("invariant", default="")
 
 
 class Card(NamedTuple):
     capability: int  # 90 for sm_90; 0 in the interpreter
     processors: int
     shared_bytes: int
+    invariant: str = ""  # "decode" or "prefill": no kernel's order of sums may depend on the number of tokens
 
 
 @cache
@@ -35,7 +37,8 @@ def _describe(device: torch.device) -> Card:
 
 
 def card_of(tensor: torch.Tensor) -> Card:
-    return _describe(tensor.device)
+    card = _describe(tensor.device)
+    return card._replace(invariant=kind) if (kind := _invariant.get()) else card
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
@@ -53,6 +56,16 @@ def compiling() -> Iterator[None]:
             yield
     finally:
         _compiling.reset(token)
+
+
+@contextmanager
+def invariant(kind: str) -> Iterator[None]:
+    """Inside, a token's result depends on nothing but its own row, among steps of this kind. Empty asks for nothing."""
+    token = _invariant.set(kind)
+    try:
+        yield
+    finally:
+        _invariant.reset(token)
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -51,7 +51,8 @@ def _skinny(x, weights, bias, residual, out, tokens, X_STRIDE: tl.constexpr, OUT
     """One program computes BLOCK_N outputs of a few tokens. Its warps share K, since one long sum would be too slow."""
     first = tl.program_id(0) * BLOCK_N
     prefetch_rows(weights, first, N, K, BLOCK_N, AHEAD, PDL)
-    outputs, token = first + tl.arange(0, BLOCK_N)[:, None], tl.arange(0, BLOCK_T)[None, :]
+    outputs = first + tl.arange(0, BLOCK_N)[:, None]
+    token = tl.program_id(1) * BLOCK_T + tl.arange(0, BLOCK_T)[None, :]
     k, starts = tl.arange(0, BLOCK_K), tl.arange(0, WARPS)[:, None, None] * BLOCK_K
     left = weights + outputs.to(tl.int64)[None] * K + starts + k[None, None, :]
     right = x + token[None] * X_STRIDE + starts + k[None, :, None]
@@ -97,10 +98,11 @@ def _many_tokens(x: Tensor, matrix: Matrix, bias: Tensor | None, residual: Tenso
     elif tile := tiles.skinny(card_of(x), len(x), *matrix.shape):
         n, k = matrix.shape
         launch(
-            _skinny, (ceil_div(n, tile["BLOCK_N"]),), x, matrix, bias, residual, out, len(x), X_STRIDE=x.stride(0),
-            OUT_STRIDE=out.stride(0), N=n, K=k, WARPS=tile["num_warps"], **tile,
+            _skinny, (ceil_div(n, tile["BLOCK_N"]), ceil_div(len(x), tile["BLOCK_T"])),
+            x, matrix, bias, residual, out, len(x), X_STRIDE=x.stride(0), OUT_STRIDE=out.stride(0), N=n, K=k,
+            WARPS=tile["num_warps"], **tile,
         )  # fmt: skip
-    elif len(x) <= tiles.CUBLAS_AFTER and matrix.shape[1] % 64 == 0:
+    elif card_of(x).invariant or (len(x) <= tiles.CUBLAS_AFTER and matrix.shape[1] % 64 == 0):
         matmul(x, matrix, out, bias=bias, residual=residual)
     elif out.dtype != x.dtype:
         torch.mm(x, matrix.T, out_dtype=out.dtype, out=out)  # type: ignore[call-overload]
@@ -126,7 +128,8 @@ def linear(
 ) -> Tensor:
     if out is None:
         out = x.new_empty(len(x), projection.outputs)
-    if len(x) > 1:
+    many = len(x) > 1 or card_of(x).invariant
+    if many:
         x = rms_norm(x, norm) if norm is not None else swiglu(x) if gated else x
     first = 0
     for part in projection.parts:
@@ -136,7 +139,7 @@ def linear(
         )
         assert mine is not None
         first += n
-        if len(x) > 1:
+        if many:
             _many_tokens(x, part, bias, added, mine)
             continue
         stored = layout(part)

@@ -173,4 +173,5 @@ def _many_tokens(
 def moe(
     h: Tensor, weights: ExpertWeights, spec: ExpertSpec, *, residual: Tensor | None, inputs: Tensor | None = None
 ) -> Tensor:
-    return (_few_tokens if len(h) <= tiles.FEW_TOKENS else _many_tokens)(h, weights, spec, residual, inputs)
+    few = len(h) <= tiles.FEW_TOKENS and not card_of(h).invariant
+    return (_few_tokens if few else _many_tokens)(h, weights, spec, residual, inputs)

@@ -45,7 +45,7 @@ def norm_and_gate(x, gate, weight, eps):
 
 
 @triton.jit
-def _gated_norm(x, gate, weight, eps, GATE_STRIDE: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr,
+def _gated_norm(x, gate, weight, first, eps, GATE_STRIDE: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr,
                 BLOCK: tl.constexpr, PDL: tl.constexpr):  # fmt: skip
     """One program norms BLOCK heads of one token, in place."""
     token = tl.program_id(0).to(tl.int64)
@@ -53,16 +53,20 @@ def _gated_norm(x, gate, weight, eps, GATE_STRIDE: tl.constexpr, HEADS: tl.const
     dims = tl.arange(0, DIM)[None, :]
     at = x + token * HEADS * DIM + heads * DIM + dims
     wait(PDL)
+    if first is not None:
+        if token < tl.load(first):
+            return
     z = tl.load(gate + token * GATE_STRIDE + heads * DIM + dims, heads < HEADS, 0.0)
     y = norm_and_gate(tl.load(at, heads < HEADS, 0.0).to(tl.float32), z, tl.load(weight + dims), eps)
     tl.store(at, y, heads < HEADS)
 
 
-def gated_norm_(x: Tensor, gate: Tensor, norm: Norm) -> None:
-    """`ops.norm.gated_norm`, in place."""
+def gated_norm_(x: Tensor, gate: Tensor, norm: Norm, first: Tensor | None = None) -> None:
+    """`ops.norm.gated_norm`, in place, from the token that `first` begins with."""
     dim = len(norm.weight)
     heads = x.shape[1] // dim
     grid = len(x), ceil_div(heads, 16)
     launch(
-        _gated_norm, grid, x, gate, norm.weight, norm.eps, GATE_STRIDE=gate.stride(0), HEADS=heads, DIM=dim, BLOCK=16
-    )
+        _gated_norm, grid, x, gate, norm.weight, first, norm.eps, GATE_STRIDE=gate.stride(0), HEADS=heads, DIM=dim,
+        BLOCK=16,
+    )  # fmt: skip

@@ -1,6 +1,7 @@
 """Tile sizes by shape and card, timed on an H100. Autotuning would rerun kernels that write state."""
 
 import math
+from typing import Any
 
 from qwlab.kernels.launch import Card, ceil_div, power_of_two
 
@@ -43,7 +44,8 @@ def _ahead(n: int, k: int) -> int:
 
 def skinny(card: Card, tokens: int, n: int, k: int) -> Tile | None:
     """For a plain matrix with too few rows to fill the card in tiles of 64."""
-    if tokens > 16 or n > 32 * card.processors or k % 256:
+    suits = card.invariant == "decode" if card.invariant else tokens <= 16
+    if not suits or n > 32 * card.processors or k % 256:
         return None
     block_k = math.gcd(k // 4, 128)
     return {
@@ -58,9 +60,12 @@ def skinny(card: Card, tokens: int, n: int, k: int) -> Tile | None:
 
 def matmul(card: Card, tokens: int, n: int, k: int, span: int, gated: bool, routed: bool) -> Tile:
     """`tokens` is the mean for one expert; `span` is 0 for plain weights."""
+    if not routed and not span and tokens > 64:  # only where cuBLAS will not do
+        return {"BLOCK_N": 128, "BLOCK_T": 128, "BLOCK_K": math.gcd(k, 64), "AHEAD": 0, "num_stages": 3, "num_warps": 8}
     if not routed and not span:
+        stages = 4 if tokens <= 32 else 3
         tile = {"BLOCK_N": 64, "BLOCK_T": max(power_of_two(tokens), 16), "BLOCK_K": math.gcd(k, 128)}
-        return tile | {"AHEAD": _ahead(n, k), "num_stages": 6 if card.shared_bytes > ROOMY and n <= 4096 else 4}
+        return tile | {"AHEAD": _ahead(n, k), "num_stages": 6 if card.shared_bytes > ROOMY and n <= 4096 else stages}
     block_t = 16 if tokens <= 12 else 64 if tokens <= 192 else 128
     block_k = span or math.gcd(k, 64)
     block_n = 64 if gated or block_t == 16 else 128
@@ -89,6 +94,8 @@ def decode_attention(card: Card, programs: int, dim: int) -> tuple[int, int, Til
     """For `programs` pairs of row and kv head: the most splits a row, how many fill the card, and the tile."""
     fill = min(max(2 * card.processors // programs, 1), MOST_SPLITS)
     splits = max(fill, min(ceil_div(4096, programs), 16)) if card.capability else fill
+    if card.invariant:
+        splits, fill = (32, 16) if card.capability else (2, 2)
     return splits, fill, {"BLOCK": 32 if card.capability else 64, "num_warps": 4, "num_stages": 3}
 
 
@@ -100,6 +107,7 @@ def prefill_attention(card: Card, group: int, dim: int) -> Tile:
 
 
 def combine(card: Card, tokens: int, shared_width: int) -> Tile:
+    tokens = {"decode": 1, "prefill": 8192}.get(card.invariant, tokens)
     block_t, block_n, block_k = (16, 32, 256) if tokens <= 64 else (32, 64, 128) if tokens <= 512 else (64, 64, 64)
     block_n = block_n if card.capability else 256
     warps = 2 if block_t == 16 else 4
@@ -109,7 +117,16 @@ def combine(card: Card, tokens: int, shared_width: int) -> Tile:
 def delta_step(card: Card, rows: int, width: int, value_dim: int) -> Tile:
     if width > 1:  # drafts are taken in turn, so more and smaller programs are worth a launch for the norm
         return {"BLOCK_V": 32}
-    return {"BLOCK_V": value_dim, **({"maxnreg": 168} if rows > 8 else {})}  # 168 fit a third program on a processor
+    crowded = rows > 8 or card.invariant
+    return {"BLOCK_V": value_dim, **({"maxnreg": 168} if crowded else {})}  # 168 fit a third program on a processor
+
+
+def delta_defer(card: Card, key_dim: int, value_dim: int) -> Tile:
+    return {"BLOCK_V": min(value_dim, 64), "SPLIT": key_dim // 32, "AHEAD": 1, "num_warps": 4}
+
+
+def delta_flush(value_dim: int) -> dict[str, Any]:
+    return {"BLOCK_V": min(value_dim, 64), "PRECISION": "tf32x3", "num_warps": 4}
 
 
 def delta_ahead(width: int, programs: int, n: int, k: int) -> tuple[int, int, int, int] | None:

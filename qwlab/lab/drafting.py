@@ -95,16 +95,15 @@ def compare_drafts(
 
 
 def _reply(engine: InferenceEngine, prompt: str, new_tokens: int, **options: Any) -> tuple[list[int], int, list[int]]:
-    """Its tokens, its decoding steps, and the tokens of each round that the length limit could not cut short."""
+    """Its tokens, its decoding steps, and the tokens of each round of three that the limit could not cut short."""
     engine.trace.clear()
     tokens = engine.complete(prompt, max_new_tokens=new_tokens, ignore_eos=True, **options).tokens
     if len(tokens) < new_tokens:
         raise RequestError(f"A prompt leaves room for {len(tokens)} of {new_tokens} new tokens. Shorten either.")
     steps = [step for step in engine.trace.steps if step.new_tokens and not step.prompt_tokens]
     starts = itertools.accumulate((step.new_tokens for step in steps), initial=1)
-    whole_rounds = (
-        step for step, start in zip(steps, starts, strict=False) if step.drafts and start + ROUND <= new_tokens
-    )
+    pairs = zip(steps, starts, strict=False)
+    whole_rounds = (step for step, start in pairs if step.drafts == ROUND - 1 and start + ROUND <= new_tokens)
     return tokens, len(steps), [step.new_tokens for step in whole_rounds]
 
 

@@ -65,7 +65,8 @@ class DeltaNet(Part):
             batch.taps.see("decay", split_inputs(x, self.spec)[3])
         y = h.new_empty(len(h), self.spec.value_heads * self.spec.value_dim)
         if batch.decodes:
-            ops.delta_step(x, self.weights, self.spec, slots, batch, y)
+            step = ops.delta_step if batch.deferred is None else ops.delta_defer
+            step(x, self.weights, self.spec, slots, batch, y)
         if len(batch.prefills):
             ops.delta_scan(x, self.weights, self.spec, slots, batch, y)
         return self.project("out", batch.taps.heads(y) if batch.taps else y, ops, batch, residual=residual)

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from qwlab.ops import attention, delta, delta_scan, likeliest, linear, lora, moe, norm, sample
+from qwlab.ops import attention, delta, delta_deferred, delta_scan, likeliest, linear, lora, moe, norm, sample
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,11 @@ class Ops:
     moe: Callable[..., Tensor]
     sample: Callable[..., None]
     compiling: Callable[[], AbstractContextManager[None]] = nullcontext  # inside, ops may compile instead of running
-    likeliest: Callable[..., Tensor] = likeliest.likeliest  # a caller's own Ops may leave it out
+    # A caller's own Ops may leave these out.
+    likeliest: Callable[..., Tensor] = likeliest.likeliest
+    delta_defer: Callable[..., None] = delta_deferred.delta_defer
+    delta_flush: Callable[..., None] = delta_deferred.delta_flush
+    invariant: Callable[[str], AbstractContextManager[Any]] = nullcontext  # see kernels/launch.py
 
     def wrapped(self, around: Callable[..., Any]) -> "Ops":
         """Ops that each call `around(name, op, *args, **keywords)`."""
@@ -36,7 +40,7 @@ class Ops:
         return replace(self, **changes)
 
 
-OP_NAMES = [field.name for field in fields(Ops) if field.name not in ("name", "compiling")]
+OP_NAMES = [field.name for field in fields(Ops) if field.name not in ("name", "compiling", "invariant")]
 
 
 TORCH = Ops(

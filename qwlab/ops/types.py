@@ -62,6 +62,7 @@ class Slots(NamedTuple):
     states: Tensor  # fp32 [slots, value heads, value dim, key dim]
     rings: Tensor  # [slots, 4, channels]: the convolution's input at position p is in line p % 4
     journal: Tensor | None = None  # fp32 [tokens of a speculative step, DeltaSpec.journal_parts]
+    updates: Tensor | None = None  # fp32 [seats, DEFERRED_STEPS, DeltaSpec.update_parts]
 
 
 class RowView(NamedTuple):
@@ -105,7 +106,7 @@ class Places(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
-    """A step's tokens, flat: first `decodes` rows of one token each, then the prefills."""
+    """A step's tokens, flat: first the decode rows, of one token each, then the prefills, then any padding."""
 
     tokens: Tensor  # [tokens]
     positions: Tensor  # [tokens]; -1 marks padding and halted seats, for which an op writes to no cache
@@ -113,26 +114,35 @@ class Batch:
     slots: Tensor  # [tokens]
     page_table: Tensor  # [seats, most pages]
     rope: Tensor  # fp32 [longest sequence, 2, pairs]: cos and sin
-    decodes: int
-    prefills: Tensor  # [rows, 4]: first token, tokens, first chunk, chunks
+    decodes: int  # at most this many: a graph has room for more than most steps bring
+    prefills: Tensor  # [rows, 4]: first token, tokens (0 for padding), first chunk, chunks
     chunks: Tensor  # [chunks, 4]: first token, tokens (0 for padding), the row's first token, snapshot slot or -1
     # Above 1, the decodes form rows of this many drafted tokens, the last of which may be padding.
     width: int = 1
     adapters: Tensor | None = None  # [tokens]: slots, 0 for none. None if no row has an adapter.
     taps: Taps | None = None
+    deferred: Tensor | None = None  # [decodes]: updates that each one's state lacks. None if this step defers none.
+
+    @cached_property
+    def decode_positions(self) -> Tensor:
+        """[decodes]: `positions`, but -1 from the first prefill on."""
+        positions = self.positions[: self.decodes]
+        if not (self.decodes and len(self.prefills)):
+            return positions
+        return positions.masked_fill(torch.arange(self.decodes, device=positions.device) >= self.prefills[0, 0], -1)
 
     @cached_property
     def rows(self) -> list[RowView]:
         """Reads the device, so kernels never use it."""
         positions, seats, slots, chunks = (t.tolist() for t in (self.positions, self.seats, self.slots, self.chunks))
-        firsts = range(0, self.decodes, self.width)
-        prefills = [[first, sum(p >= 0 for p in positions[first : first + self.width]), 0, 0] for first in firsts]
-        prefills += self.prefills.tolist()
+        long = [prefill for prefill in self.prefills.tolist() if prefill[1]]
+        firsts = range(0, long[0][0] if long else self.decodes, self.width)
+        short = [[first, sum(p >= 0 for p in positions[first : first + self.width]), 0, 0] for first in firsts]
         return [
             RowView(
                 slice(first, first + n), positions[first], seats[first], slots[first], chunks[chunk : chunk + count]
             )
-            for first, n, chunk, count in prefills
+            for first, n, chunk, count in short + long
             if positions[first] >= 0
         ]
 

@@ -1,4 +1,4 @@
-"""CUDA graphs from embedding to next token: one for each size of decoding batch, and for short prompts."""
+"""CUDA graphs from embedding to next token: for each size of decode step, and of a short step with prefills."""
 
 from collections.abc import Callable
 from functools import cache
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qwlab.memory import GRAPH_TOKENS, MemoryPlan
+from qwlab.memory import FEW_GRAPHS, GRAPH_PREFILLS, MemoryPlan
 from qwlab.step import CHUNK, MAX_ROW_SNAPSHOTS, ROUND
 from qwlab.worker.inputs import Inputs, Shape
 from qwlab.worker.seats import staged
@@ -19,13 +19,15 @@ Rehearse = Callable[[list[Shape]], None]
 def shapes_for(plan: MemoryPlan) -> list[Shape]:
     """Smallest first, within each kind."""
     rows = [n for n in (1, 2, 4, 8, 16, 24, 32, 48, *range(64, plan.seats, 32)) if n < plan.seats] + [plan.seats]
-    lengths = [n for n in (16, 64, 128, 256, 512, 768, GRAPH_TOKENS) if n <= plan.step_tokens]
-    drafted = sorted({min(n, plan.drafting_rows) * ROUND for n in (1, 2, 4, plan.drafting_rows)} - {0})
-    return [
-        *(Shape(n, n, 0, 0, n) for n in rows),
-        *(Shape(n, n, 0, 0, n, ROUND) for n in drafted),
-        *(Shape(n, 0, 1, -(-n // CHUNK) + MAX_ROW_SNAPSHOTS, 1) for n in lengths),
-    ]
+    shapes = [Shape(n, n, 0, 0, n) for n in rows]
+    for n in sorted({min(n, plan.drafting_rows) for n in (1, 2, 4, plan.drafting_rows)} - {0}):
+        shapes += [Shape(n * width, n * width, 0, 0, n * width, width) for width in (2, ROUND)]
+    for n in plan.lone_graphs:
+        shapes.append(Shape(n, 0, 1, -(-n // CHUNK) + MAX_ROW_SNAPSHOTS, 1))
+    for n in plan.mixed_graphs:
+        most, prefills = min(n, plan.seats), min(GRAPH_PREFILLS, plan.seats)
+        shapes.append(Shape(n, most, prefills, n // CHUNK + 2 * prefills, most))
+    return shapes
 
 
 def all_padding(shape: Shape) -> list[int]:
@@ -41,6 +43,7 @@ class Graphs:
         self.shapes, self._forward, self._rehearse = shapes_for(plan), forward, rehearse
         longest = max(len(all_padding(shape)) for shape in self.shapes)
         self._packed = torch.zeros(longest, dtype=torch.int32, device=device)
+        self._variant_sizes = {*FEW_GRAPHS, plan.graph_tokens}
         self._uploaded: list[int] = []
         self._graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
         self._pool: Any = None
@@ -68,14 +71,15 @@ class Graphs:
             torch.cuda.synchronize(self._packed.device)  # a step in flight may be replaying one
         self._graphs = {shape: graph for shape, graph in self._graphs.items() if not stale(shape)}
 
-    def replay(self, inputs: Inputs, need: Shape) -> bool:
-        """False if no graph fits."""
-        if need.sampled != need.decodes + need.prefills or (need.prefills and need.decodes):
-            return False
-        alike = (shape for shape in self.shapes if (shape.prefills, shape.width) == (need.prefills, need.width))
-        if (plain := next((shape for shape in alike if shape.tokens >= need.tokens), None)) is None:
-            return False
-        shape = need._replace(tokens=plain.tokens, decodes=plain.decodes, chunks=plain.chunks, sampled=plain.sampled)
+    def fit(self, need: Shape) -> Shape | None:
+        """The graph that a step can be padded to, if any. Variants come in fewer sizes, to bound their memory."""
+        variant = need.adapted or need.inspected
+        for plain in self.shapes:
+            if plain.holds(need) and not (variant and plain.prefills and plain.tokens not in self._variant_sizes):
+                return Shape(*plain[:5], *need[5:])
+        return None
+
+    def replay(self, inputs: Inputs, shape: Shape) -> None:
         if shape not in self._graphs:
             self._rehearse([shape])
             self.capture([shape])
@@ -84,7 +88,6 @@ class Graphs:
             self._uploaded = packed
             self._packed[: len(packed)].copy_(staged(packed, self._packed.device), non_blocking=True)
         self._graphs[shape].replay()
-        return True
 
 
 @cache

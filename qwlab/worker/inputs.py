@@ -24,6 +24,18 @@ class Shape(NamedTuple):
     edited: bool = False  # it has edits of single tokens, which no graph can make
 
     @property
+    def inspected(self) -> bool:
+        return self.probed or self.steered or self.masked or self.edited
+
+    def holds(self, need: "Shape") -> bool:
+        """Whether a step of that shape can be padded to this one."""
+        if self.width != need.width or (not self.prefills and need.sampled < need.tokens):
+            return False  # a graph with no prefills samples after every token
+        return bool(self.prefills) == bool(need.prefills) and all(
+            mine >= theirs for mine, theirs in zip(self[:5], need[:5], strict=True)
+        )
+
+    @property
     def lengths(self) -> list[int]:
         return [self.tokens, self.tokens, self.tokens, 4 * self.prefills, 4 * self.chunks, self.sampled]
 
@@ -47,7 +59,7 @@ class Inputs(NamedTuple):
 
     def pack(self, shape: Shape) -> list[int]:
         packed: list[int] = []
-        for values, length, padding in zip(self[:6], shape.lengths, (0, 0, -1, 0, 0, 0), strict=True):
+        for values, length, padding in zip(self[:6], shape.lengths, (0, 0, -1, 0, 0, -1), strict=True):
             packed += values + [padding] * (_aligned(length) - len(values))
         return packed
 
@@ -68,7 +80,7 @@ def unpack(packed: Tensor, shape: Shape) -> list[Tensor]:
 
 def is_decode(row: Row) -> bool:
     """Only the chunked kernels store snapshots, so a row with one is a prefill even if it has one token."""
-    return not row.tokens or (row.n == 1 and not row.snapshots)
+    return not row.tokens or (row.n == 1 and not (row.snapshots or row.chunked))
 
 
 def flatten(rows: list[Row]) -> Inputs:

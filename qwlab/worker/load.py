@@ -1,5 +1,6 @@
 """From a folder to a ready worker that is inside its budget."""
 
+import logging
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -12,9 +13,13 @@ from qwlab.loader.weights import load_weights
 from qwlab.memory import MemoryPlan, choose_dtype, plan_memory, share_of_weights
 from qwlab.model.comm import ALONE, Comm
 from qwlab.model.decoder import Decoder
+from qwlab.ops import TORCH
 from qwlab.spec import ModelSpec
+from qwlab.step import CHUNK
 from qwlab.worker.device import choose_ops, release_memory
 from qwlab.worker.worker import DeviceWorker
+
+log = logging.getLogger("qwlab")
 
 
 def load_worker(
@@ -25,6 +30,9 @@ def load_worker(
     dtype_name = choose_dtype(config, metadata.weight_bytes(4), device.type != "cpu")
     dtype = getattr(torch, dtype_name)
     ops, itemsize = choose_ops(config, spec, device, dtype), dtype.itemsize
+    if config.batch_invariant and ops is TORCH:
+        log.warning("In plain torch, BATCH_INVARIANT runs one sequence at a time, in steps of %d tokens.", CHUNK)
+        config = config.replace(max_num_seqs=1, max_num_batched_tokens=CHUNK)
     # Tensors made in a caller's inference mode could not be written to outside it, and would not count edits.
     with torch.inference_mode(False), torch.cuda.device(device) if on_gpu else nullcontext():
         release_memory()

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from qwlab.cache.layout import CacheLayout, PoolTensor
-from qwlab.memory import MemoryPlan
+from qwlab.memory import DEFERRED_STEPS, MemoryPlan
 from qwlab.ops.types import Pages, Slots
-from qwlab.spec import ModelSpec
+from qwlab.spec import DeltaSpec, ModelSpec
 from qwlab.step import ROUND, Step
 
 
@@ -22,12 +22,17 @@ class Pools:
 
         self.layout, self.delta = CacheLayout.of(spec, plan.page_size, plan.dtype), spec.delta
         self.paged, self.slotted = allocate(self.layout.pages, plan.pages), allocate(self.layout.slots, plan.slots)
-        notes = sum(spec.delta.journal_parts) if spec.delta else 0
-        journal = self.slotted["states"].new_empty(spec.count("delta"), plan.drafting_rows * ROUND, notes)
+        delta = spec.delta or DeltaSpec(0, 0, 0, 0)
+        journal = self.slotted["states"].new_empty(
+            spec.count("delta"), plan.drafting_rows * ROUND, sum(delta.journal_parts)
+        )
+        updates = journal.new_empty(
+            len(journal), plan.seats if plan.defers else 0, DEFERRED_STEPS, sum(delta.update_parts)
+        )
         # These two have all layers in a first dimension. `caches` has each block's own.
-        self.pages, self.slots = Pages(**self.paged), Slots(**self.slotted, journal=journal)
+        self.pages, self.slots = Pages(**self.paged), Slots(**self.slotted, journal=journal, updates=updates)
         pages = [Pages(*layer) for layer in zip(*self.pages, strict=True)]
-        slots = [Slots(*layer) for layer in zip(*self.slotted.values(), journal, strict=True)]
+        slots = [Slots(*layer) for layer in zip(*self.slotted.values(), journal, updates, strict=True)]
         self.caches = [pages.pop(0) if block.mixer == "attention" else slots.pop(0) for block in spec.blocks]
         self.draft_caches = pages  # what is left is the draft head's
 

@@ -1,4 +1,4 @@
-"""One device runs in this process. Several run in a process each, so that a stuck collective cannot hang this one."""
+"""One device runs in this process by default. Several run in a process each, so no stuck collective can hang it."""
 
 from pathlib import Path
 
@@ -17,7 +17,7 @@ def start_worker(config: Config, folder: Path, metadata: Metadata) -> Worker:
     if devices[0].type == "cuda":
         free = min(free_bytes(device) // devices.count(device) for device in devices) - CONTEXT_BYTES
     config, metadata = settle_speculation(config.replace(device=devices[0].type), metadata, len(devices), free)
-    if len(devices) == 1:
+    if len(devices) == 1 and not config.worker_process:
         return load_worker(config, folder, metadata, devices[0])
     from qwlab.worker.ranks.group import RankGroup
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -19,6 +19,7 @@ from qwlab.ops.attention import rope_table
 from qwlab.ops.types import NO_TOKEN, NOT_FINITE, Batch, Field
 from qwlab.step import CHUNK, ROUND, SCORE_SLICE, Encoder, Problem, Result, Row, RowResult, Step
 from qwlab.worker.banks import install_banks
+from qwlab.worker.deferred import DeferredUpdates
 from qwlab.worker.device import release_memory
 from qwlab.worker.graphs import Graphs, all_padding, shapes_for
 from qwlab.worker.inputs import Shape, flatten, is_decode, unpack
@@ -59,6 +60,7 @@ class DeviceWorker:
         self._chosen = torch.zeros(lines, 2, dtype=torch.int32, device=self.device)
         self._speculator = Speculator(model, self.pools, self.tables.seats, plan)
         self._prober = Prober(model, self.pools, self.tables.seats)
+        self._deferred = DeferredUpdates(self.pools, plan.seats)
         self._watch = ModelWatch(model)
         self.graphs: Graphs | None = None
         self.spare_bytes: int | None = None  # what a GPU's budget has left after start-up
@@ -124,17 +126,21 @@ class DeviceWorker:
         shape = inputs.shape._replace(adapted=step.adapted)
         with self._running(hooks=eager is not None), ExitStack() as stack:
             self._mark(pending)
-            self.pools.copy(step)
-            self.tables.update(rows)
             pending.reductions, shape = self._prober.prepare(rows, order, shape)
             needs_eager = shape.edited or any(row.targets for row in rows) or (pending.reductions and not shape.probed)
-            if self.graphs and not (eager or needs_eager):
-                pending.graphed = self.graphs.replay(inputs, shape)
+            if self.graphs and not (eager or needs_eager) and (padded := self.graphs.fit(shape)):
+                shape, pending.graphed = padded, True
+            deferring = not (eager or pending.reductions) and self._deferred.suits(shape)
+            self._deferred.prepare(step, deferring, self.ops)
+            self.pools.copy(step)
+            self.tables.update(rows)
+            if self.graphs and pending.graphed:
+                self.graphs.replay(inputs, shape)
             top = max(row.top_logprobs if row.sample else 0 for row in rows)
             if not eager and (top or pending.reductions or not pending.graphed):
                 stack.enter_context(self._in_workspace())
             if not pending.graphed:
-                h = self.forward(upload(inputs.pack(shape), self.device), shape, ops, pending.reductions)
+                h = self.forward(upload(inputs.pack(shape), self.device), shape, ops, pending.reductions, deferring)
                 for index, row, mine in zip(order, rows, h.split([row.n for row in rows]), strict=True):
                     if row.targets:
                         scores = self._score(mine, row.targets, row.top_logprobs, ops)
@@ -156,7 +162,7 @@ class DeviceWorker:
         results = [RowResult([], []) for _ in pending.rows]
         if pending.chosen is not None:
             tokens, logprobs = pending.chosen[:, 0].tolist(), pending.chosen.view(torch.float32)[:, 1].tolist()
-            each = range(ROUND if pending.rows[0].drafts else 1)
+            each = range(1 + len(pending.rows[0].drafts or ()))
             sampled = (index for index in pending.order if pending.rows[index].sample for _ in each)
             for line, (index, token) in enumerate(zip(sampled, tokens, strict=True)):
                 result, top = results[index], pending.rows[index].top_logprobs
@@ -185,8 +191,17 @@ class DeviceWorker:
         vars(self).clear()
         release_memory()
 
-    def forward(self, packed: Tensor, shape: Shape, ops: Ops, reductions: Sequence[Reduction] = ()) -> Tensor:
+    def forward(
+        self, packed: Tensor, shape: Shape, ops: Ops, reductions: Sequence[Reduction] = (), defer: bool = True
+    ) -> Tensor:
         """From packed inputs to the next tokens. Returns the residual stream."""
+        with self._invariant(ops, "prefill" if shape.prefills else "decode"):
+            return self._forward(packed, shape, ops, reductions, defer)
+
+    def _invariant(self, ops: Ops, kind: str) -> AbstractContextManager[Any]:
+        return ops.invariant(kind if self.plan.invariant else "")
+
+    def _forward(self, packed: Tensor, shape: Shape, ops: Ops, reductions: Sequence[Reduction], defer: bool) -> Tensor:
         tokens, positions, seat_ids, prefills, chunks, sampled = unpack(packed, shape)
         seats = self.tables.seats
         tokens, positions, slots = ops.read_cursors(tokens, positions, seat_ids, seats)
@@ -194,15 +209,19 @@ class DeviceWorker:
         batch = Batch(tokens, positions, seat_ids, slots, seats.pages, self._rope, shape.decodes, prefills, chunks)
         if shape.adapted:
             batch = replace(batch, adapters=seats.table[:, Field.ADAPTER][seat_ids])
-        if reductions or shape.probed or shape.steered or shape.masked or shape.edited:
+        if defer and self._deferred.suits(shape):
+            batch = self._deferred.count(batch)
+        if reductions or shape.inspected:
             batch = replace(batch, taps=self._prober.taps(shape, batch, reductions, ops))
         logits, chosen = self._logits[: shape.sampled], self._chosen[: shape.sampled]
         if shape.width > 1:
-            return self._speculator.run(batch, ops, logits, chosen)
+            return self._speculator.run(batch, shape.width, ops, logits, chosen)
+        _ = batch.decode_positions  # made now, since a kernel reads it while the one before is still running
         h = last = self.model(ops, batch, self.pools.caches)
         if shape.sampled:
-            if shape.sampled < shape.tokens:
-                last, positions, seat_ids = (t.index_select(0, sampled) for t in (h, positions, seat_ids))
+            if shape.sampled < shape.tokens or shape.prefills:
+                last = h[sampled]
+                positions, seat_ids = (t[sampled].masked_fill_(sampled < 0, -1) for t in (positions, seat_ids))
             ops.sample(self.model.logits(last, ops, logits), positions, seat_ids, seats, chosen)
         self._speculator.follow(h, batch, ops, sampled, chosen)
         return h
@@ -218,6 +237,7 @@ class DeviceWorker:
             for shape in shapes:
                 self.forward(upload(all_padding(shape), self.device), shape, ops)
             ops.likeliest(self._logits[:1], 1)
+            self._deferred.flush([self.plan.seats] if self.plan.defers else [], ops)
 
         with self._in_workspace():
             with self.ops.compiling():  # no kernel runs, so whatever serves as an index has to come from elsewhere
@@ -233,7 +253,8 @@ class DeviceWorker:
         """The targets' values, then any `top` values and ids. In slices: 8,192 tokens' logits would take 7.6 GiB."""
 
         def score(x: Tensor, wanted: Tensor) -> tuple[Tensor, ...]:
-            logprobs = self.model.logits(x, ops).log_softmax(-1)
+            with self._invariant(ops, "prefill"):
+                logprobs = self.model.logits(x, ops).log_softmax(-1)
             return logprobs.gather(1, wanted)[:, 0], *(logprobs.topk(top) if top else ())
 
         ids = upload(targets, self.device).long()[:, None]

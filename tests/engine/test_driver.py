@@ -4,6 +4,7 @@ import asyncio
 import gc
 import os
 import signal
+import sys
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ import pytest
 
 from qwlab import EngineError
 from qwlab.engine import trace
-from tests.support.engines import GREEDY, MINIATURE, assert_greedy, assert_idle, ids, loop_of, open_engine
+from tests.support.engines import GREEDY, MINIATURE, assert_greedy, assert_idle, ids, loop_of, open_engine, run_exact
 from tests.support.fake import IdleWorker
 
 CALLERS = 6
@@ -111,3 +112,21 @@ def test_a_stream_whose_last_step_fails_as_it_is_closed_still_ends(start, monkey
         closed.close()
     assert (engine.status().running, engine.status().waiting) == (0, 1)
     assert_greedy(engine, ids(9), [token for piece in kept for token in piece.tokens])
+
+
+def test_the_switch_interval_is_short_only_while_work_runs_in_the_background(start):
+    engine, seen, usual = start(), [], sys.getswitchinterval()
+    watch_submits(engine, lambda: seen.append(sys.getswitchinterval()))
+    engine.complete(ids(9), max_new_tokens=1)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(engine.complete, ids(9), max_new_tokens=1).result()
+    engine.close()
+    assert seen == [usual, pytest.approx(1e-4, rel=0.02)] and sys.getswitchinterval() == usual
+
+
+def test_a_worker_in_a_process_of_its_own_gives_the_same_tokens(start):
+    engine = start(worker_process=True)
+    run_exact(engine, ids(40))
+    assert engine.status().device == "cpu: in a process of its own"
+    with pytest.raises(EngineError, match="WORKER_PROCESS"):
+        engine.model.blocks[0]

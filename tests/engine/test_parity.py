@@ -143,7 +143,7 @@ def test_padding_writes_to_no_live_memory(start, overlap):
 
     replayed.clear()
     run_exact(engine, ids(66))  # its last two tokens go on from a state
-    assert [shape.tokens for shape in replayed if shape.prefills] == [16]
+    assert [shape.tokens for shape in replayed if shape.prefills] == [64, 16]
 
     replayed.clear()
     prompts = [ids(9, 1), ids(9, 2), ids(47, 3)]  # the last token of the third is read while two decode

@@ -1,8 +1,10 @@
 """Drafts change how many steps a reply takes, and nothing else."""
 
+import itertools
 import math
 import random
 import shutil
+import statistics
 from collections import Counter
 
 import numpy as np
@@ -12,6 +14,7 @@ import torch
 import qwlab
 from data.miniature import export
 from qwlab import Config, ConfigError
+from qwlab.engine import drafts
 from qwlab.engine.drafts import Drafter
 from qwlab.lab.tiny import read_tensors, write_tensors
 from tests.support.engines import (
@@ -22,13 +25,14 @@ from tests.support.engines import (
     PLAIN,
     VOCAB,
     assert_exact,
+    assert_greedy,
     ids,
     loop_of,
     open_engine,
     pretend_graphs,
     run_exact,
 )
-from tests.support.fake import FakeWorker
+from tests.support.fake import FakeWorker, expected
 
 PROMPTS = ["def read(self", "class Queue:\n", "import os\nimport sys\n\n", "The return value is"]
 
@@ -246,3 +250,38 @@ def test_auto_gives_up_the_draft_head_before_any_length(real_configs):
         return qwlab.plan(Config(model_path=str(folder), max_gpu_memory_gb=gib, env_file=False))
 
     assert [plan(gib).speculation for gib in (48, 24)] == ["mtp", "off"]
+
+
+@pytest.mark.parametrize(("right", "usual"), [([3], 3), ([1, 0, 0, 1, 0], 1), ([0], 0)])
+def test_the_number_of_drafts_follows_their_acceptance(start, script, right, usual):
+    engine, prompt = start(speculation="ngram", worker=FakeWorker), ids(9)
+    wanted = expected(prompt, 200, hybrid=True, vocab_size=VOCAB)
+    script(engine, prompt + wanted, itertools.cycle(right))
+    engine.runtime.drafting = "auto"
+    assert engine.complete(prompt, max_new_tokens=200, **GREEDY).tokens == wanted
+    assert statistics.mode(step.drafts for step in engine.trace.steps) == usual
+
+
+@pytest.mark.parametrize("kind", ["mtp", "ngram"])
+def test_rounds_of_one_draft_give_the_plain_tokens(start, monkeypatch, overlap, kind):
+    monkeypatch.setitem(drafts.COSTS, 1, 0.1)
+    engine = start(MINIATURE, speculation=kind)
+    pretend_graphs(engine)
+    prompts = [engine.tokenizer.encode(text * 2) for text in PROMPTS[:3]]
+    for prompt, reply in zip(prompts, engine.batch(prompts, max_new_tokens=24, progress=False, **GREEDY), strict=True):
+        assert_greedy(engine, prompt, reply.tokens)
+    assert all(step.drafts <= step.rows for step in engine.trace.steps) and max(accepted(engine)) > 0
+
+
+@pytest.mark.parametrize("budget", range(20, 25))
+def test_drafts_go_on_under_a_thinking_budget_and_never_pass_it(start, script, overlap, budget):
+    engine, options = start(speculation="ngram", worker=FakeWorker), {"max_new_tokens": 60, **GREEDY}
+    prompt = engine.tokenizer.encode("Well <think>")
+    engine.runtime.drafting = "never"
+    unbounded = engine.complete(prompt, **options).tokens
+    wanted = engine.complete(prompt, thinking_budget=budget, **options).tokens
+    assert wanted[:budget] == unbounded[:budget] and "</think>" in engine.tokenizer.decode(wanted[budget:])
+    script(engine, prompt + unbounded, itertools.repeat(3))
+    engine.trace.clear()
+    assert engine.complete(prompt, thinking_budget=budget, **options).tokens == wanted
+    assert accepted(engine)[:2] == [3, 3] and engine.trace.steps[-2].drafts

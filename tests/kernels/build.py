@@ -124,7 +124,10 @@ def launch_mixers():
     slots = arguments[3]._replace(journal=empty(4, sum(spec.journal_parts), dtype=torch.float32))
     drafted = replace(batch, decodes=4, width=4)
     TRITON.delta_step(*arguments[:3], slots, drafted, empty(71, 4096))
-    TRITON.delta_commit(Slots(*(pool[None] for pool in slots)), spec, drafted)
+    slots = slots._replace(updates=empty(3, 16, sum(spec.update_parts), dtype=torch.float32))
+    TRITON.delta_commit(blocks := Slots(*(pool[None] for pool in slots)), spec, drafted)
+    TRITON.delta_defer(*arguments[:3], slots, replace(batch, deferred=batch.seats), empty(71, 4096))
+    TRITON.delta_flush(blocks, spec, batch.chunks, batch.seats)
 
 
 def launch_sampling():
@@ -141,3 +144,7 @@ if __name__ == "__main__":
     cases.matrix = unwritten_matrix
     for part in (launch_projections, launch_experts, launch_mixers, launch_sampling):
         part()
+    for kind, tokens in (("decode", 40), ("decode", 200), ("prefill", 1000)):
+        with TRITON.invariant(kind):
+            for n in (2048, 12352):
+                TRITON.linear(empty(tokens, 2048), Projection((empty(n, 2048),)))

@@ -159,7 +159,8 @@ def test_only_accepted_drafts_reach_the_state(spec, ops):
     rows, accepted = [(1, 4), (0, 0), (30, 4), (9, 2), (6, 4)], [(1, 1), (0, 0), (30, 4), (9, 2), (6, 3)]
     batch, weights, x = drafted_batch(rows), cases.delta_weights(spec), cases.delta_inputs(20, spec)
     blocks = Slots(*map(torch.stack, zip(*(cases.delta_slots(6, spec)[:2] for _ in range(2)), strict=True)))
-    blocks = blocks._replace(journal=blocks.states.new_full((2, 24, sum(spec.journal_parts)), torch.nan))
+    journal = blocks.states.new_full((2, 24, sum(spec.journal_parts)), torch.nan)
+    blocks = blocks._replace(journal=journal, updates=journal[:, :0])
     wanted_blocks, live = wide(blocks), batch.positions >= 0
     outs = [advance(ops, x, weights, spec, Slots(*block), batch) for block in zip(*blocks, strict=True)]
     ops.delta_commit(blocks, spec, drafted_batch(accepted))
@@ -173,3 +174,45 @@ def test_only_accepted_drafts_reach_the_state(spec, ops):
     for slot, (at, n) in enumerate(accepted, 1):
         lines = [position % 4 for position in range(max(at + n - 3, 0), at + n)]
         assert torch.equal(blocks.rings[:, slot, lines].float(), wanted_blocks.rings[:, slot, lines])
+
+
+@pytest.mark.parametrize("spec", DELTA, ids=["even", "odd"])
+@pytest.mark.parametrize("ops", [TRITON, TORCH], ids=["triton", "torch"])
+@pytest.mark.parametrize("log_rate", [-4.0, 0.0], ids=["slow decay", "fast decay"])
+def test_deferred_updates_give_the_outputs_and_the_state_of_plain_steps(spec, ops, log_rate):
+    """The rows begin a sequence, halt at once, halt half-way, and fill all 16 places."""
+    starts, steps = [0, 5, 9, 70], [3, 0, 2, 16]
+    weights, slots = cases.delta_weights(spec, log_rate), cases.delta_slots(6, spec)
+    slots.states[1] = torch.nan
+    plain = wide(slots)
+    slots = slots._replace(updates=slots.states.new_full((6, 16, sum(spec.update_parts)), torch.nan))
+    for step in range(16):
+        batch = make_batch([(at + step if step < n else -1, 1) for at, n in zip(starts, steps, strict=True)])
+        x, live = cases.delta_inputs(4, spec), batch.positions >= 0
+        out = x.new_full((4, spec.value_heads * spec.value_dim), torch.nan)
+        ops.delta_defer(x, weights, spec, slots, replace(batch, deferred=torch.full_like(batch.seats, step)), out)
+        assert_close(out[live], advance(TORCH, wide(x), wide(weights), spec, plain, batch)[live])
+        assert not out[~live].any()
+    blocks = Slots(torch.stack([slots.states] * 2), None, None, torch.stack([slots.updates] * 2))
+    due = batch.seats[:, None].repeat(1, 2)
+    ops.delta_flush(blocks, spec, due, due.new_tensor([0, *steps, 0]))
+    for states in blocks.states:
+        assert_close(states, plain.states, 1e-5)  # on a GPU too: the state is fp32 throughout
+
+
+def test_a_graphs_spare_decode_rows_and_prefills_change_nothing():
+    rows, delta, attention = [(0, 1), (40, 1), (0, 70), (33, 5)], DELTA[0], ATTENTION["gated"]
+    exact = make_batch(rows, padded=3)
+    spare = exact.prefills.new_zeros(2, 4)
+    roomy = replace(exact, decodes=8, prefills=torch.cat([exact.prefills, spare]))
+    weights, x, slots = cases.delta_weights(delta), cases.delta_inputs(80, delta), cases.delta_slots(6, delta)
+    q, gate, _, _ = split_heads(qkv_for(exact, attention), attention)
+    pages = cases.filled_pages(rows, exact, attention)
+    wanted_slots = wide(slots)
+    wanted = advance(TORCH, wide(x), wide(weights), delta, wanted_slots, exact)
+    for ops, widen in ((TORCH, wide), (TRITON, lambda value: value)):
+        own = widen(Slots(slots.states.clone(), slots.rings.clone()))
+        assert_close(advance(ops, widen(x), widen(weights), delta, own, roomy)[:77], wanted[:77])
+        assert_close(own.states, wanted_slots.states)
+        got = ops.attend(widen(q.contiguous()), widen(gate), widen(pages), roomy)
+        assert_close(got[:77], TORCH.attend(wide(q), wide(gate), wide(pages), exact)[:77])

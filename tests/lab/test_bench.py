@@ -8,9 +8,11 @@ import pytest
 
 from qwlab import Config, ConfigError, cli
 from qwlab.lab import bench, peers
-from qwlab.lab.bench import Benchmark, Case, parse_case, run_bench
+from qwlab.lab.bench import Benchmark, Case, parse_case, run_bench, workloads
+from qwlab.lab.plots import plot_bench
 from qwlab.lab.tiny import make_tiny
 from tests.support.engines import MINIATURE
+from tests.support.fake import IdleWorker
 from tests.support.paths import DATA
 
 
@@ -116,3 +118,26 @@ def test_the_published_results_open():
     results = [Benchmark.load(path) for path in (DATA / "benchmarks").glob("*.json")]
     assert results and all(len(result.to_frame()) == len(result.rows) for result in results)
     assert {result.conditions.machine for result in results} == {"NVIDIA H100 80GB HBM3", "cpu"}
+
+
+def test_workloads_as_people_type_them():
+    assert workloads.parse_workload(" Clients: 16 X 1,000 ")[::2] == ("clients:16x1000", [16, 1000])
+    assert all(map(workloads.parse_workload, workloads.USUAL))
+    for text in ("book:", "books:5", "clients:4", "busy:0", "streams:1x8"):
+        with pytest.raises(ConfigError, match=r"is not a workload.*clients:COUNTxREQUESTS"):
+            run_bench(config(), cases=[text])
+
+
+def test_every_workload_runs_what_it_says_and_can_be_drawn(start):
+    engine, rows = start(MINIATURE, worker=IdleWorker, prefix_cache=False), {}
+    work = {"streams:3x20+5": (60, 15), "score:4x9": (36, 0), "book:700": (1700, 1642), "busy:6": (100, 6)}
+    for name in (*work, "clients:2x4", "offline:4"):
+        rows[name] = bench.time_workload(engine, workloads.parse_workload(name), 1)
+        done = tuple(
+            sum(getattr(step, part) for step in engine.trace.steps) for part in ("prompt_tokens", "new_tokens")
+        )
+        assert done == work.setdefault(name.replace("offline:", "clients:2x"), done)
+        assert max(step.rows for step in engine.trace.steps) <= 2 or name != "clients:2x4"
+    assert rows["clients:2x4"]["tokens_per_s"] > 0 and rows["busy:6"]["cell_keeps"] > 0
+    result = replace(Benchmark.begin(engine, 1, 0), rows=list(rows.values()))
+    assert len(plot_bench(result).patches) == 6 and "gap_p99_ms" in repr(result)

@@ -1,14 +1,17 @@
 import random
 from collections import Counter
+from contextlib import contextmanager
 from functools import cache, partial
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
 
 from qwlab import Config, InferenceEngine
 from qwlab.lab.tiny import reference_model
 from qwlab.memory import plan_memory
+from qwlab.worker import load
 from qwlab.worker import start as starting
 from qwlab.worker.graphs import Graphs
 from tests.support.paths import DATA
@@ -51,6 +54,14 @@ def open_engine(folder, *, overlap=False, worker=None, **settings):
         starting.start_worker = real
     loop_of(engine).overlap = overlap
     return engine
+
+
+@contextmanager
+def planning_for_a_gpu():
+    """Engines opened inside have a GPU's sizes of graphs and, with 32 seats or more, its deferred updates."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(load, "plan_memory", lambda *args, **options: plan_memory(*args, **options | {"on_gpu": True}))
+        yield
 
 
 def pretend_graphs(engine):

@@ -1,5 +1,6 @@
 """The iterators that callers pull on."""
 
+import threading
 import time
 from collections.abc import Callable
 from functools import partial
@@ -135,11 +136,20 @@ class PieceStream(Stream[Piece]):
                 self._runtime.loop.abort(self._run)
         return self._reply.completion()
 
+    def __next__(self) -> Piece:
+        if threading.current_thread() is not threading.main_thread():
+            self._run_ahead()
+        return super().__next__()
+
     async def __anext__(self) -> Piece:
-        if not self._adopted:  # so that the device does not wait for the event loop between steps
+        self._run_ahead()
+        return await super().__anext__()
+
+    def _run_ahead(self) -> None:
+        """So that the device does not wait for a reader in the background to come back for more."""
+        if not self._adopted:
             self._adopted = True
             self._runtime.driver.adopt(self._run)
-        return await super().__anext__()
 
     def _has_item(self) -> bool:
         return self._run.finish_reason is not None or (not self._whole and self._reply.has_news())

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from qwlab.errors import RequestError
+from qwlab.step import ROUND
 from qwlab.text.masks import Vocabulary, failure, mask_of
 from qwlab.text.stream import unfinished
 from qwlab.text.tags import END_THINK, THINK
@@ -45,6 +46,11 @@ class Guide:
     def watching(self) -> bool:
         """Whether the next token may change the mask, so that no step can be sent ahead of it."""
         return bool(self._rules.grammar or self._forced) or (self._phase != ANSWERING and self._left <= 1)
+
+    @property
+    def allows_drafts(self) -> bool:
+        """Whether no mask can come into force within a round and the one that may be in flight before it."""
+        return not self.watching and (self._phase == ANSWERING or self._left > 2 * ROUND)
 
     def push(self, token: int) -> None:
         grammar = self._rules.grammar

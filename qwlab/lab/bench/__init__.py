@@ -17,6 +17,7 @@ import numpy
 from qwlab.config import Config
 from qwlab.engine.engine import InferenceEngine
 from qwlab.errors import ConfigError
+from qwlab.lab.bench.workloads import SAMPLED, USUAL, Workload, parse_workload
 from qwlab.lab.inside.runs import reading_of, run_all
 from qwlab.lab.stored import Conditions, Stored, Table
 from qwlab.probes import Probe
@@ -25,7 +26,6 @@ from qwlab.spec import ModelSpec
 from qwlab.step import ROUND
 
 LONG_PROMPT = 100_000  # a longer one takes seconds, and is run once
-SAMPLED = {"temperature": 1.0, "top_k": 20, "top_p": 0.95, "presence_penalty": 1.5}  # as Qwen3.5 recommends
 HYBRID_CASES = (
     "1x1024+256", "1x1024+256s", "1x128+16", "1x8192+128", "1x32768+128", "1x200000+128", "1x250000+128",
     "8x1024+256", "32x1024+256", "256x128+256",
@@ -105,7 +105,9 @@ def run_bench(
     Speculation is off unless the config names a kind. Then it never backs off, so that a round can be timed.
     Each case is shown and saved as it ends. If the last save fails, the error has the benchmark as its `result`.
     """
-    chosen = [parse_case(text) for text in cases or ()]
+    texts = [each for text in cases or () for each in (USUAL if text.strip().lower() == "workloads" else [text])]
+    chosen = [parse_case(text) for text in texts if ":" not in text]
+    workloads = [parse_workload(text) for text in texts if ":" in text]
     if repeats < 1:
         raise ConfigError(f"repeats must be 1 or more, not {repeats}.")
     output = Path(os.path.expanduser(output)) if output else None
@@ -126,8 +128,9 @@ def run_bench(
         if profile:
             require_graphs(engine)
         engine.runtime.drafting = "always"
-        chosen = chosen or _cases_that_fit(engine)
+        chosen = chosen if texts else _cases_that_fit(engine)
         result.collect((time_case(engine, case, repeats) for case in chosen), output)
+        result.collect((time_workload(engine, workload, repeats) for workload in workloads), output)
         if profile:
             result.profiles.update(profile_cases(engine, [(case.sequences, case.prompt) for case in chosen]))
     if output:
@@ -159,6 +162,15 @@ def time_case(engine: InferenceEngine, case: Case, repeats: int, **options: Any)
     return row_of(case, runs) | _distinct_experts(engine, sequences, options.get("adapter"))
 
 
+def time_workload(engine: InferenceEngine, workload: Workload, repeats: int) -> dict[str, Any]:
+    runs = []
+    for _ in range(1 if workload.once else repeats):
+        engine.trace.clear()
+        runs.append({name: round(value, 2) for name, value in workload.measure(engine, *workload.sizes).items()})
+        runs[-1]["ungraphed_steps"] = sum(not step.graphed for step in engine.trace.steps)
+    return row_of(workload, runs)
+
+
 def prompts_for(case: Case, repeats: int, vocab_size: int) -> Iterator[list[list[int]]]:
     draw = random.Random(case.name)
     for _ in range(1 if case.prompt > LONG_PROMPT else repeats):
@@ -169,7 +181,7 @@ def figures(first_token_s: float, rate: float) -> dict[str, float]:
     return {"first_token_ms": round(first_token_s * 1000, 2), "decode_tokens_per_s": round(rate, 1)}
 
 
-def row_of(case: Case, runs: list[dict[str, float]]) -> dict[str, Any]:
+def row_of(case: Case | Workload, runs: list[dict[str, float]]) -> dict[str, Any]:
     medians = {name: statistics.median(run[name] for run in runs if name in run) for name in runs[0]}
     return {"case": case.name, **medians, "runs": runs}
 

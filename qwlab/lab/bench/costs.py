@@ -84,8 +84,9 @@ def cost_of(name: str, x: Tensor, *args: Any) -> tuple[str, int, int]:
         _, pages, batch = args
         keys = sum(row.position + row.tokens.stop - row.tokens.start for row in batch.rows)
         return name, 2 * keys * pages.keys[0, 0].nbytes, 4 * x[0].numel() * int((batch.positions + 1).sum())
-    if name in ("delta_step", "delta_scan"):
+    if name in ("delta_step", "delta_defer", "delta_scan"):
         _, spec, slots, batch, _ = args
         each = 6 * spec.key_dim * spec.value_dim + 4 * CHUNK * (spec.key_dim + spec.value_dim)
-        return name, 2 * len(batch.rows) * slots.states[0].nbytes, len(x) * spec.value_heads * each
+        passes = 1 if name == "delta_defer" else 2
+        return name, passes * len(batch.rows) * slots.states[0].nbytes, len(x) * spec.value_heads * each
     return name, x.nbytes, 0

@@ -95,16 +95,17 @@ def plot_replies(
 
 
 def plot_bench(benchmark: Benchmark, ax: Axes | None = None) -> Axes:
-    """Each case's decoding speed, with its time to the first token."""
-    rows, source = benchmark.to_frame().iloc[::-1], benchmark.conditions
+    """Each case's speed, with its time to the first token if it has one."""
+    rows, source = benchmark.rows[::-1], benchmark.conditions
     ax = frame(ax, source, "Decoding speed", "tokens per second, all together", "", height=1.8 + 0.3 * len(rows))
     ax.grid(False)
-    bars = ax.barh(rows.case, rows.decode_tokens_per_s, 0.6, color=BLUE)
-    notes = [
-        f"{number(row.decode_tokens_per_s)}, first after {number(row.first_token_ms)} ms" for row in rows.itertuples()
-    ]
-    ax.bar_label(bars, notes, padding=4, fontsize="small")
-    ax.set_xlim(0, rows.decode_tokens_per_s.max() * 1.4)
+    rates = [row["tokens_per_s" if "tokens_per_s" in row else "decode_tokens_per_s"] for row in rows]
+    bars = ax.barh([row["case"] for row in rows], rates, 0.6, color=BLUE)
+    waits = [f", first after {number(row['first_token_ms'])} ms" if "first_token_ms" in row else "" for row in rows]
+    ax.bar_label(
+        bars, [number(rate) + wait for rate, wait in zip(rates, waits, strict=True)], padding=4, fontsize="small"
+    )
+    ax.set_xlim(0, max(rates) * 1.4)
     ax.xaxis.set_major_formatter(number)
     return ax
 

@@ -15,6 +15,7 @@ from qwlab.errors import EngineError
 from qwlab.loader.lora import Pairs
 from qwlab.loader.metadata import Metadata
 from qwlab.memory import MemoryPlan
+from qwlab.model.comm import ALONE
 from qwlab.ops import Ops
 from qwlab.spec import ModelSpec
 from qwlab.step import Encoder, Problem, Result, Step
@@ -38,7 +39,10 @@ ADVICE = {
 
 class OutOfReach(EngineError, AttributeError):
     def __init__(self, name: str) -> None:
-        super().__init__(f"{name} is not in this process: the ranks hold the model. Set TENSOR_PARALLEL_SIZE=1.")
+        super().__init__(
+            f"{name} is not in this process: the ranks hold the model. Set TENSOR_PARALLEL_SIZE=1, and leave "
+            "WORKER_PROCESS off."
+        )
 
 
 class RemoteModel:
@@ -67,7 +71,7 @@ class RankGroup:
         backend = "nccl" if self.on_gpu and config.collectives != "gloo" else "gloo"
         self.processes, graphs = connect(devices, backend)
         try:
-            if self.on_gpu and backend == "gloo":
+            if self.on_gpu and backend == "gloo" and len(devices) > 1:
                 log.warning("COLLECTIVES=gloo runs without CUDA graphs, which is many times slower.")
             sharing = max(map(devices.count, devices))
             loaded = self.processes.call(_load, config, folder, metadata, graphs, sharing)
@@ -76,7 +80,8 @@ class RankGroup:
             raise
         self.ops, self.plan, self.graph_count = loaded[0].ops, loaded[0].plan, loaded[0].graph_count
         names = [smi_name(device) for device in devices]
-        self.description = f"{', '.join(dict.fromkeys(names))}: {len(devices)} ranks over {backend}"
+        how = f"{len(devices)} ranks over {backend}" if len(devices) > 1 else "in a process of its own"
+        self.description = f"{', '.join(dict.fromkeys(names))}: {how}"
         self.device_parts = {f"rank {rank}, {name}": loaded[rank].parts for rank, name in enumerate(names)}
 
     def each(self, function: Callable[..., Any], /, *args: Any, **options: Any) -> list[Any]:
@@ -132,7 +137,7 @@ def connect(devices: list[torch.device], backend: str, graphs: bool = True) -> t
     except RankFailure as failure:
         raise EngineError(f"The ranks cannot exchange data over {backend}. {ADVICE[backend]}\n{failure}") from None
     try:
-        if graphs:
+        if graphs and len(devices) > 1:
             processes.call(_test_capture, timeout_s=CAPTURE_TIMEOUT_S)
     except RankFailure as failure:
         log.warning("NCCL works, but not inside a CUDA graph. Running without graphs, which is slower. %s", failure)
@@ -148,8 +153,10 @@ def _ready(rank: Rank) -> None:
 
 
 def _join(rank: Rank, kind: type[Gloo | Nccl], folder: Path, devices: list[torch.device]) -> None:
-    rank.comm = kind(folder, rank.index, len(devices), devices[rank.index])
-    rank.comm.test(captured=False)
+    rank.device = devices[rank.index]
+    if len(devices) > 1:
+        rank.comm = kind(folder, rank.index, len(devices), rank.device)
+        rank.comm.test(captured=False)
 
 
 def _test_capture(rank: Rank) -> None:
@@ -157,8 +164,9 @@ def _test_capture(rank: Rank) -> None:
 
 
 def _load(rank: Rank, config: Config, folder: Path, metadata: Metadata, graphs: bool, sharing: int) -> Loaded:
-    rank.comm.capturable = graphs
-    worker = rank.worker = load_worker(config, folder, metadata, rank.comm.device, rank.comm, sharing)
+    if rank.comm:
+        rank.comm.capturable = graphs
+    worker = rank.worker = load_worker(config, folder, metadata, rank.device, rank.comm or ALONE, sharing)
     own = {"weights": worker.model.nbytes, "pages": sum(tensor.nbytes for tensor in worker.pools.pages)}
     return Loaded(worker.ops, worker.plan, worker.graph_count, worker.plan.parts | own)
 

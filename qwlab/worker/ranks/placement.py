@@ -11,6 +11,7 @@ from qwlab.config import Config
 from qwlab.errors import ConfigError
 from qwlab.loader.metadata import Metadata
 from qwlab.memory import CONTEXT_BYTES, MemoryPlan, choose_dtype, plan_memory, share_of_weights
+from qwlab.step import CHUNK
 from qwlab.worker.device import choose_devices, free_bytes, named_gpus
 
 log = logging.getLogger("qwlab")
@@ -65,6 +66,8 @@ def settle_speculation(
         spec = replace(metadata.spec, draft_vocab_size=drafted)
         return config.replace(speculation=kind), replace(metadata, spec=spec)
 
+    if config.batch_invariant:
+        config = _for_invariance(config, ranks)
     if config.speculation == "mtp" and not metadata.has_draft_head:
         raise ConfigError(
             "SPECULATION is mtp, but this checkpoint has no MTP head that qwlab reads: no tensors named mtp.* in "
@@ -78,6 +81,19 @@ def settle_speculation(
             if (plan := plan_ahead(*using(kind), ranks, free)).fits and plan.max_sequence_length >= length:
                 return using(kind)
     return using("off")
+
+
+def _for_invariance(config: Config, ranks: int) -> Config:
+    """Pages become whole chunks, so that a cached prefix ends where a cold prefill would have ended a chunk."""
+    if config.speculation not in ("auto", "off"):
+        raise ConfigError("BATCH_INVARIANT runs without drafts. Set SPECULATION=off.")
+    if ranks > 2:
+        raise ConfigError("BATCH_INVARIANT takes two ranks at most, since a longer sum has no fixed order.")
+    if (config.max_num_batched_tokens or CHUNK) < CHUNK:
+        raise ConfigError(f"BATCH_INVARIANT needs MAX_NUM_BATCHED_TOKENS of {CHUNK} or more.")
+    size = max(config.block_size, CHUNK)
+    pages = config.num_gpu_blocks and max(config.num_gpu_blocks * config.block_size // size, 1)
+    return config.replace(speculation="off", block_size=size, num_gpu_blocks=pages)
 
 
 def place(config: Config, metadata: Metadata) -> Placement:

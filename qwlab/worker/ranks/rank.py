@@ -26,6 +26,7 @@ class Rank:
     """What a process keeps between calls. Each function that is sent gets it as its first argument."""
 
     index: int
+    device: Any = None
     comm: Any = None
     worker: Any = None
     kept: dict[int, Any] = field(default_factory=dict)  # results of calls that the parent did not wait for
