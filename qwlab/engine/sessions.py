@@ -30,6 +30,8 @@ class Sessions:
     def keep(self, session_id: Hashable, sequence: Sequence, cache: CacheManager) -> None:
         if old := self._parked.pop(session_id, None):
             cache.drop(old.cache)
+        for other in [other for other, kept in self._parked.items() if not kept.cache.length]:
+            del self._parked[other]  # its cache has been evicted, and its tokens can take megabytes
         self._parked[session_id] = sequence
         if len(self._parked) > MOST_SESSIONS:
             cache.drop(self._parked.popitem(last=False)[1].cache)

@@ -26,6 +26,10 @@ class Answer:
     def __init__(self, query: Query, model: str, tokenizer: Tokenizer, prompts: Sequence[list[int]]) -> None:
         self.query, self._model, self._tokenizer, self._prompts = query, model, tokenizer, prompts
 
+    def size(self, pieces: Batch) -> int:
+        """How many tokens there are to write for these."""
+        return sum(len(piece.tokens) for _, piece in pieces)
+
     def whole(self, pieces: Batch) -> bytes:
         raise NotImplementedError
 

@@ -192,7 +192,7 @@ class Api:
                 if query.body.stream:
                     return await self._stream(request, answer, pieces)
                 everything = [each async for batch in pieces for each in batch]
-            return web.Response(body=await self._as_json(answer.whole, everything), content_type="application/json")
+            return web.Response(body=await self._as_json(answer, everything), content_type="application/json")
 
     def _read(self, query: Query, size: int) -> Awaitable[list[Request]]:
         return self._readers.run(size, partial(read_choices, self._runtime, query), compiles=has_grammar(query))
@@ -219,7 +219,7 @@ class Api:
             await write(answer.first_events())
             written_at = time.monotonic()
             async for batch in pieces:
-                if (data := await self._as_json(answer.events, batch)) or time.monotonic() - written_at >= PING_S:
+                if (data := await self._as_json(answer, batch)) or time.monotonic() - written_at >= PING_S:
                     await write(data or answer.ping())
                     written_at = time.monotonic()
             ending = answer.last_events()
@@ -232,9 +232,9 @@ class Api:
         await self._places.wait_for_client(request, response.write_eof())
         return response
 
-    async def _as_json(self, write: Callable[[Batch], bytes], batch: Batch) -> bytes:
-        tokens = sum(len(piece.tokens) + len(piece.prompt_logprobs or ()) for _, piece in batch)
-        return write(batch) if tokens <= SMALL_BATCH else await self._readers.run(tokens, partial(write, batch))
+    async def _as_json(self, answer: Answer, batch: Batch) -> bytes:
+        write, size = answer.events if answer.query.body.stream else answer.whole, answer.size(batch)
+        return write(batch) if size <= SMALL_BATCH else await self._readers.run(size, partial(write, batch))
 
 
 def _is_anthropic(request: web.Request) -> bool:

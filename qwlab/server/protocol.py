@@ -96,8 +96,9 @@ class Body(Fields):
         given = _read_json(data)
         for name, (off, advice) in cls.REFUSED.items():
             if (value := given.get(name)) is not None and value != off and (value or off):
-                what = f"is supported only as {json.dumps(off)}" if off is not None else "is not supported here"
-                raise ApiError(f"{name} {what}. {advice}".strip(), param=name, code="unknown_parameter")
+                if off is not None:
+                    raise ApiError(f"{name} is supported only as {json.dumps(off)}. {advice}".strip(), param=name)
+                raise ApiError(f"{name} is not supported here. {advice}".strip(), param=name, code="unknown_parameter")
         body = cls.read(given)
         known = (*cls.model_fields, *SAME_NAME, *cls.REFUSED, *cls.QUIET)
         for name in [name for name in body.extras if name not in known][:MAX_LOGGED]:

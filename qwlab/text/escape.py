@@ -6,9 +6,7 @@ no markers in its text gets the very ids that it would get without this.
 """
 
 import bisect
-import re
 from collections.abc import Iterable, Mapping
-from functools import lru_cache
 from typing import Any
 
 from qwlab.text.messages import Message, whole_characters
@@ -21,25 +19,27 @@ BREAK = "\u2e3d"  # printable, so that a template's `repr` keeps it; in a text i
 class Escaper:
     def __init__(self, tokenizer: Tokenizer) -> None:
         # Templates look for some tags in a message's text even where the vocabulary has no token for them.
-        markers = frozenset([*tokenizer.markers.values(), *TAGS, "<tool_response>"])
-        self._all = _first_letters(markers)
-        self._but_calls, self._but_tags = _first_letters(markers - {OPEN, CLOSE}), _first_letters(markers - {*TAGS})
+        self._markers = sorted({*tokenizer.markers.values(), *TAGS, "<tool_response>"})
+        self._first_letters = {marker[0] for marker in self._markers}
 
     def message(self, message: Message) -> Message:
         """The system and the assistant may use the tags of thinking and calls, which cannot start a turn."""
         role, content = message["role"], message["content"]
-        patterns = {"content": self._but_tags} if role == "system" else {}
+        kept: dict[str, tuple[str, ...]] = {"content": TAGS} if role == "system" else {}
         if role == "assistant":
             # A template takes what precedes </think> for thinking, and may drop it. That is right for a raw reply.
             raw = content.lstrip().startswith(THINK) or f"\n{END_THINK}" in content
             raw = raw and "reasoning_content" not in message
-            patterns = {"content": self._but_tags if raw else self._but_calls, "reasoning_content": self._but_calls}
-        return {key: self.value(item, patterns.get(key)) for key, item in message.items()}
+            kept = {"content": TAGS if raw else (OPEN, CLOSE), "reasoning_content": (OPEN, CLOSE)}
+        return {key: self.value(item, kept.get(key, ())) for key, item in message.items()}
 
-    def value(self, value: Any, pattern: re.Pattern[str] | None = None) -> Any:
-        """A copy in which every string, a key too, has its markers broken."""
+    def value(self, value: Any, kept: tuple[str, ...] = ()) -> Any:
+        """A copy in which every string, a key too, has its markers broken, except those `kept`."""
         if isinstance(value, str):
-            text = (pattern or self._all).sub(rf"\g<0>{BREAK}", whole_characters(value).replace(BREAK, BREAK * 2))
+            text = whole_characters(value).replace(BREAK, BREAK * 2)
+            if any(letter in text for letter in self._first_letters):
+                for marker in self._markers:
+                    text = text if marker in kept else text.replace(marker, marker[0] + BREAK + marker[1:])
             # The template may finish a marker that the text begins, as in <parameter=KEY>.
             start = text.rfind("<", -64) + 1
             if start and ">" not in text[start:] and BREAK not in text[start:]:
@@ -72,11 +72,3 @@ def encode_escaped(tokenizer: Tokenizer, text: str, places: Iterable[int]) -> tu
         mended += ids[index : index + 1]
         first, start = index + 1, after
     return mended, moved
-
-
-@lru_cache(16)
-def _first_letters(markers: frozenset[str]) -> re.Pattern[str]:
-    rests: dict[str, list[str]] = {}
-    for marker in markers:
-        rests.setdefault(marker[0], []).append(re.escape(marker[1:]))
-    return re.compile("|".join(f"{re.escape(first)}(?={'|'.join(rest)})" for first, rest in rests.items()))

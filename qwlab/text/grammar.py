@@ -32,6 +32,10 @@ _BARE_VALUE = r"VALUE: (/(?s:.*)/ & ~/(?s:.*<\/?parameter.*)/) " + _END
 _ANY_PARAMETERS = r'("<parameter=" /[^<>\n]{1,200}/ ">\n" VALUE)*'
 
 
+class _TooLong(Exception):
+    """Each parameter with a `$ref` takes a copy of its tool's schema, so a grammar can be far longer than that."""
+
+
 def read_schema(schema: Any) -> dict[str, Any]:
     """From a dict, its JSON text, or a pydantic model."""
     try:
@@ -99,7 +103,10 @@ def _calls(functions: Sequence[Function], call_format: str) -> list[str]:
         for schema in _plainer_and_plainer(full):
             if (optional := _optional(schema)) > optional_left or len(_dumps(schema)) > characters_left:
                 continue
-            call = _call(name, schema, call_format)
+            try:
+                call = _call(name, schema, call_format)
+            except _TooLong:
+                continue
             if len(call) <= characters_left and is_valid(f"start: {call}\n{_BARE_VALUE}"):
                 optional_left, characters_left = optional_left - optional, characters_left - len(call)
                 break
@@ -150,7 +157,8 @@ def _optional(schema: Any) -> int:
 def _call(name: str, schema: Mapping[str, Any], call_format: str) -> str:
     schema = {"type": "object", **schema}
     if call_format == "xml":
-        inside = " | ".join(_parameters(schema, variant) for variant in variants_of(schema))
+        variants = variants_of(schema)
+        inside = " | ".join(_parameters(schema, variant, MOST_CHARACTERS // len(variants)) for variant in variants)
         return " ".join([_text(f"{OPEN}\n<function={name}>\n"), f"({inside})", _text(f"</function>\n{CLOSE}")])
     if "properties" in schema and not schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}:
         schema.setdefault("additionalProperties", False)
@@ -162,13 +170,13 @@ def _call(name: str, schema: Mapping[str, Any], call_format: str) -> str:
     return f"{_text(head)} {_json(schema, _LENIENT)} {_text(tail) if tail else ''}"
 
 
-def _parameters(schema: Mapping[str, Any], variant: Variant) -> str:
+def _parameters(schema: Mapping[str, Any], variant: Variant, most: int) -> str:
     properties = variant.properties | dict.fromkeys(sorted(variant.required - variant.properties.keys()))
     rules, length = [], 0
     for key, own in properties.items():
         rules.append(_parameter(schema, key, own) + ("" if key in variant.required else "?"))
-        if (length := length + len(rules[-1])) > MOST_CHARACTERS:
-            break  # the caller will not use it
+        if (length := length + len(rules[-1])) > most:
+            raise _TooLong
     # Any key would also be a way round the types of the optional ones.
     if (schema.get("additionalProperties") or schema.get("patternProperties")) and variant.required >= {*properties}:
         rules.append(_ANY_PARAMETERS)

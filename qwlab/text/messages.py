@@ -64,6 +64,11 @@ def whole_characters(text: str) -> str:
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
+def left_out(kind: str) -> str:
+    """What the model reads in place of a picture or the like."""
+    return f"[{kind[:80]}: left out, not text]"
+
+
 def _fields(item: Any, where: str) -> dict[str, Any]:
     """`item` as a dict without its None values. It may be an object that OpenAI's client returned."""
     item = item.model_dump() if hasattr(item, "model_dump") else item
@@ -107,10 +112,12 @@ def _content(content: Any, where: str, strict: bool) -> tuple[str, str]:
         if strict:
             raise RequestError(f"{where} must be a string or a list of text parts, not {type(content).__name__}.")
         return _as_json(content), ""
+    if not strict and not all(isinstance(item, str) for item in parts) and not any(map(_is_part, parts)):
+        return _as_json(content), ""  # a tool's result, as the tool gave it
     texts, thoughts = [], []
     for n, item in enumerate(parts):
-        if not (strict or _is_part(item)):
-            return _as_json(content), ""  # a tool's result, as the tool gave it
+        if not (strict or isinstance(item, str) or _is_part(item)):
+            item = _as_json(item)
         part = {"text": item} if isinstance(item, str) else _fields(item, f"{where}[{n}]")
         kind = str(part.get("type", "text" if "text" in part else next(iter(part), "text")))
         if kind in _TEXT_PARTS:
@@ -122,15 +129,18 @@ def _content(content: Any, where: str, strict: bool) -> tuple[str, str]:
         elif kind in _THINKING_PARTS:
             thoughts.append(str(part.get("thinking") or part.get("text") or ""))
         else:
-            texts.append(f"[{kind[:80]}: left out, not text]")
+            texts.append(left_out(kind))
     return "".join(texts), "".join(thoughts)
 
 
 def _is_part(item: Any) -> bool:
+    """Rather than data that happens to have a `type`, such as an entry of a folder."""
     if not isinstance(item, Mapping):
-        return isinstance(item, str) or hasattr(item, "model_dump")
+        return hasattr(item, "model_dump")
     kind = str(item.get("type", "text" if item.keys() == {"text"} else ""))
-    return kind in _TEXT_PARTS or kind in _THINKING_PARTS or bool(re.search("image|audio|video|file|document", kind))
+    if re.search("image|audio|video|file|document", kind):
+        return bool(item.keys() & {kind, "source", "data", "url", "image_url", "file_id", "file_data", "file_url"})
+    return kind in _TEXT_PARTS or kind in _THINKING_PARTS
 
 
 def _call(item: object, where: str) -> dict[str, Any]:

@@ -1,14 +1,14 @@
 """The types that a tool's schema declares for its parameters, and a model's text as a value of one of them."""
 
 import ast
-import itertools
 import json
 import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-MOST_VARIANTS = 128  # unions multiply, and a `$ref` may lead back to itself
+# Unions multiply, and a reply is parsed on the server's event loop. What lies beyond these is taken to allow anything.
+MOST_STEPS, MOST_NODES, MOST_DEPTH = 20_000, 1000, 16
 
 _JSON = json.JSONDecoder(strict=False)  # Models write raw line breaks inside strings.
 _TYPE_OF = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
@@ -24,26 +24,29 @@ class Variant(NamedTuple):
 
 def variants_of(schema: Mapping[str, Any]) -> list[Variant]:
     """The parameters, through any `$ref`, `allOf`, `anyOf` and `oneOf` at the top of the schema."""
-    visits = itertools.count()
+    steps = 0
 
-    def expand(node: Any) -> list[Variant]:
-        if not isinstance(node, Mapping) or next(visits) > MOST_VARIANTS:
+    def expand(node: Any, path: tuple[int, ...]) -> list[Variant]:
+        nonlocal steps
+        if not isinstance(node, Mapping) or id(node) in path or len(path) > MOST_DEPTH or steps > MOST_STEPS:
             return [Variant({}, frozenset())]
-        required = frozenset(key for key in _items(node.get("required")) if isinstance(key, str))
-        properties = node.get("properties")
-        found = [Variant(dict(properties) if isinstance(properties, Mapping) else {}, required)]
-        choices = [
-            _items(node.get("anyOf")),
-            _items(node.get("oneOf")),
-            *([part] for part in _items(node.get("allOf"))),
-        ]
-        for options in filter(None, [*choices, _items(_referred(schema, node))][:MOST_VARIANTS]):
-            more = [variant for option in options[:MOST_VARIANTS] for variant in expand(option)]
-            pairs = itertools.islice(itertools.product(found, more), MOST_VARIANTS)
-            found = [_both(*pair) for pair in pairs]
+        properties, required = node.get("properties"), _items(node.get("required"))
+        properties = dict(properties) if isinstance(properties, Mapping) else {}
+        found = [Variant(properties, frozenset(key for key in required if isinstance(key, str)))]
+        parts = [[part] for part in (*_items(node.get("allOf")), _referred(schema, node)) if part]
+        steps += 1 + len(parts) + _size(found)
+        for options in filter(None, [_items(node.get("anyOf")), _items(node.get("oneOf")), *parts]):
+            more = [variant for option in options for variant in expand(option, (*path, id(node)))]
+            if (steps := steps + len(found) * _size(more) + len(more) * _size(found)) > MOST_STEPS:
+                break
+            found = [_both(one, other) for one in found for other in more]
         return found
 
-    return expand(schema)
+    return expand(schema, ())
+
+
+def _size(variants: list[Variant]) -> int:
+    return sum(1 + len(properties) + len(required) for properties, required in variants)
 
 
 def _both(one: Variant, other: Variant) -> Variant:
@@ -68,6 +71,8 @@ def schemas_of(schema: Mapping[str, Any], own: Any) -> list[Mapping[str, Any]]:
     """A parameter's `own` schema, then those that it refers to or is a union of."""
     nodes, pending, followed = [], [own], set()
     while pending:
+        if len(pending) + len(nodes) > MOST_NODES:
+            return []
         if isinstance(node := pending.pop(), Mapping) and id(node) not in followed:
             followed.add(id(node))
             nodes.append(node)
@@ -95,9 +100,10 @@ def _referred(schema: Mapping[str, Any], node: Mapping[str, Any]) -> Any:
     found: Any = schema
     for key in reference.split("/")[1:]:
         key = unquote(key).replace("~1", "/").replace("~0", "~")
-        if isinstance(found, list):
-            found = {str(index): item for index, item in enumerate(found)}
-        found = found.get(key) if isinstance(found, Mapping) else None
+        try:
+            found = found[int(key) if isinstance(found, list) else key]
+        except (LookupError, TypeError, ValueError):
+            return None
     return found
 
 

@@ -229,3 +229,19 @@ def test_a_long_tool_loop_reads_only_what_is_new_and_its_edits_little_more(serve
     # The template now drops all the thinking, and another conversation shares only the system turn.
     assert turn([*history, user("Thanks. Now this.")])[1] > sizes[0] - opening - page
     assert turn([history[0], user("Other.")])[1] > count(history[0]["content"]) - page
+
+
+def test_finished_conversations_are_not_kept_beyond_their_cache(served):
+    slots = served.engine.runtime.plan.slots
+    for number in range(2 * slots):
+        chat(served, "Done.", messages=[user(f"Task {number}")])
+    assert 0 < served.engine.status().sessions <= slots
+
+
+def test_what_anthropics_api_cannot_be_given_does_not_end_a_conversation(served):
+    pasted = user([{"type": "image", "source": {}}, *texts("half an emoji: \ud83e")])
+    body = {"messages": [user("Hi"), {"role": "assistant", "content": "Yes?"}, pasted], "max_tokens": 1}
+    assert ask(served.port, MESSAGES, body).status == 200
+    assert "[image: left out, not text]half an emoji: \ufffd" in served.worker.prompts[0]
+    for path, fields in (MESSAGES, body), (RESPONSES, {"input": "Hi"}):
+        assert "own tools" in ask(served.port, path, fields | {"tools": [{"type": "web_search"}]}).text

@@ -60,6 +60,8 @@ def markers_of(tokenizer, chat, **options):
         ([user("a"), calls(None, name=None), says("tool", "B2")], "B2"),
         ([user("a"), calls("{}"), says("tool", {"type": "city", "rain": 17})], '{"type": "city", "rain": 17}'),
         ([user("a"), calls("{}"), says("tool", [{"text": "x", "id": 17}, 1])], '[{"text": "x", "id": 17}, 1]'),
+        ([user("a"), calls("{}"), says("tool", [{"type": "file", "name": "A1"}])], '"name": "A1"'),
+        ([user("a"), calls("{}"), says("tool", [{"type": "image", "data": "A"}, {"n": 1}])], 'not text]{"n": 1}'),
         ([user("a"), calls("{}"), says("tool", 17)], "17"),
         ([user("a"), calls("{}"), says("tool", "cut \ud83e")], "cut \ufffd"),
         ([user("a"), calls("{}"), says("tool", [{"type": "image", "source": {}}])], "[image: left out, not text]"),

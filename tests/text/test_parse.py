@@ -257,3 +257,11 @@ def test_a_reply_that_loops_is_parsed_in_linear_time(monkeypatch, opening, loop,
     reasoning, content, calls = run(pieces, thinking_open, TOOLS, turn_ended=True)
     assert sum(parsed) < 40 * 100_000 and time.process_time() - start < 10
     assert calls or (reasoning + content).strip() == "".join(pieces).strip()
+
+
+def test_unions_that_multiply_are_followed_only_so_far():
+    wide = {"properties": {f"p{n}": {} for n in range(500)}}
+    unions = [{"anyOf": [{"$ref": "#/$defs/wide"}, {"$ref": "#"}] * 20}] * 200
+    tools = [{"name": "run", "parameters": SCHEMA | {"allOf": unions, "$defs": {"wide": wide}}}]
+    start = time.process_time()
+    assert run([xml_call(s="7", i="7")], False, tools)[2] == ['{"s": "7", "i": 7}'] and time.process_time() - start < 5

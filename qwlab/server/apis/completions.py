@@ -228,6 +228,10 @@ class TextAnswer(_CompletionAnswer):
             lambda: codecs.getincrementaldecoder("utf-8")(errors="replace")
         )
 
+    def size(self, pieces: Batch) -> int:
+        echoed = {index for index, _ in pieces} - self._begun if self.query.body.echo else ()
+        return super().size(pieces) + sum(len(self._prompts[index]) for index in echoed)
+
     def _fields(self, index: int, piece: Piece, first: bool) -> dict[str, Any]:
         text, echoed = piece.text, first and self.query.body.echo
         given, ids = self.query.prompts[index // self.query.n], self._prompts[index]

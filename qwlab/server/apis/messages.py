@@ -8,6 +8,7 @@ from pydantic import Field
 from qwlab.server.answers import BlockAnswer, new_id
 from qwlab.server.errors import ApiError
 from qwlab.server.protocol import ChatBody, Fields, Messages, Query, function_tool, log_once, schema_of, stops
+from qwlab.text.messages import left_out, whole_characters
 
 # Claude Code opens its system prompt with this block. It differs in every request, so no prefix would ever be reused.
 _BILLING = "x-anthropic-billing-header:"
@@ -86,7 +87,8 @@ class MessagesBody(ChatBody):
             raise ApiError("messages needs at least one item.", param="messages")
         messages = [{"role": "system", "content": system}] if system else []
         for number, turn in enumerate(self.messages):
-            messages += _messages(Turn.read(turn, f"messages.{number}"), f"messages.{number}.content")
+            where = f"messages.{number}"
+            messages += _messages(Turn.read(turn, where), f"{where}.content", only=len(self.messages) == 1)
         choice, thinking, wanted = self.tool_choice, self.thinking, self.output_config.format or self.output_format
         options = {
             "max_new_tokens": self.max_tokens,
@@ -108,14 +110,19 @@ class MessagesBody(ChatBody):
                 functions.append(function_tool(tool.name, tool.description, tool.input_schema))
             else:
                 log_once(f"Tools of the type {tool.type!r:.100} are Anthropic's own, and are left out.")
+        if self.tools and not functions:
+            raise ApiError("qwlab has none of Anthropic's own tools. Give a tool with an input_schema.", param="tools")
         return functions
 
 
-def _messages(turn: Turn, where: str) -> list[dict[str, Any]]:
-    """One turn as chat messages. A user's holds the results of calls, each of which is a message of its own."""
+def _messages(turn: Turn, where: str, *, only: bool) -> list[dict[str, Any]]:
+    """One turn as chat messages. A user's holds the results of calls, each of which is a message of its own.
+
+    Claude Code joins a turn that was refused to the user's next, so a picture is refused only in the `only` turn.
+    """
     if isinstance(turn.content, str):
-        return [{"role": turn.role, "content": turn.content}]
-    results, parts, calls = [], [], []
+        return [{"role": turn.role, "content": whole_characters(turn.content)}]
+    results, calls, parts = [], [], list[Any]()
     for number, given in enumerate(turn.content):
         block = Block.read(given, f"{where}.{number}")
         if block.type == "tool_result":
@@ -126,9 +133,11 @@ def _messages(turn: Turn, where: str) -> list[dict[str, Any]]:
         elif block.type == "tool_use":
             calls.append({"id": block.id, "function": {"name": block.name, "arguments": block.input}})
         elif block.type == "document" and isinstance(block.source, dict) and block.source.get("type") == "text":
-            parts.append({"type": "text", "text": f"{block.source.get('data')}\n\n"})
+            parts.append(whole_characters(f"{block.source.get('data')}\n\n"))
+        elif block.type == "text":
+            parts.append(whole_characters(block.text))
         else:
-            parts.append(given)
+            parts.append(given if only or turn.role == "assistant" else left_out(block.type))
     if results and not parts:
         return results
     return [*results, {"role": turn.role, "content": parts, "tool_calls": calls}]

@@ -74,6 +74,8 @@ class ResponsesBody(ChatBody):
         items = [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
         for number, item in enumerate(items):
             _add(messages, Item.read(item, f"input.{number}"))
+        if self.tools and not self.offered:
+            raise ApiError("qwlab has none of OpenAI's own tools. Give a function or a custom tool.", param="tools")
         if isinstance(choice := self.tool_choice, dict):
             named = Tool.read(choice, "tool_choice")
             if named.type not in ("function", "custom"):
