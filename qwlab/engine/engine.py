@@ -231,7 +231,7 @@ class InferenceEngine:
         return list(self.runtime.adapters.loaded)
 
     def serve(self, host: str = "127.0.0.1", port: int = 8000, **settings: Any) -> "Server":
-        """Answer OpenAI's API in the background, until the result or the engine is closed. `Server` lists settings."""
+        """Answer HTTP clients in the background, until the result or the engine is closed. `Server` lists settings."""
         from qwlab.server.server import Server
 
         server = Server(self, host, port, **settings)

@@ -177,6 +177,15 @@ def run_json(block, request):
         assert parse_metadata(config | json.loads(f"{{{block.text}}}"), {}, {}) != parse_metadata(config, {}, {})
 
 
+def run_toml(block, request):
+    """Codex's settings. Codex is not run, but the route and the model that they name must answer."""
+    settings = tomllib.loads(block.text)
+    provider = settings["model_providers"][settings["model_provider"]]
+    with InferenceEngine(Config()) as engine:
+        url = provider["base_url"].replace(ADDRESS, engine.serve(port=0, model_name="qwen").url)
+        assert fetch(f"{url}/{provider['wire_api']}", {"model": settings["model"], "input": "Hi"})["output"]
+
+
 def run_shell(block, request):
     for line in re.split(r"\n|&&", scaled_down(block.text).replace("\\\n", "")):
         if words := shlex.split(line, comments=True):
@@ -277,7 +286,7 @@ CHECKED_ONLY = {
     "lm_eval": check_lm_eval,
     "python -m tests.loader.formats.perplexity": check_perplexity,
 }
-RUNNERS = {"python": run_python, "sh": run_shell, "json": run_json, "dotenv": run_dotenv}
+RUNNERS = {"python": run_python, "sh": run_shell, "json": run_json, "dotenv": run_dotenv, "toml": run_toml}
 
 
 def as_case(block):

@@ -3,14 +3,17 @@
 import gzip
 import json
 import threading
+from contextlib import suppress
 
 import openai
 import pytest
 
 from qwlab import ConfigError
+from qwlab.errors import QwlabError
 from qwlab.server.apis.completions import ChatCompletionBody, TextCompletionBody
 from qwlab.server.apis.messages import MessagesBody
 from qwlab.server.apis.responses import ResponsesBody
+from qwlab.server.choices import read_choices
 from qwlab.server.protocol import MAX_BODY_BYTES, MAX_DEPTH, SAME_NAME
 from tests.server.helpers import (
     CHAT,
@@ -89,7 +92,7 @@ def test_no_value_of_any_field_fails_the_server(served):
         (MESSAGES, HELLO, MessagesBody),
         (RESPONSES, {"input": "Hi", "max_output_tokens": 2}, ResponsesBody),
     ]:
-        for name in [*body.model_fields, *body.REFUSED, *SAME_NAME, "metadata"]:
+        for name in [*body.model_fields, *(SAME_NAME if path == TEXT else ["temperature", "metadata"])]:
             for value in values:
                 served.worker.replies.clear()
                 served.worker.say("ok")
@@ -188,3 +191,41 @@ def test_a_full_queue_answers_at_once_and_recovers(serve):
     go.set()
     assert [read(first).status, ask(served.port, TEXT, GOOD).status] == [200, 200]
     assert refusal(ask(served.port, TEXT, GOOD | {"n": 4}))[0] == 400
+
+
+def with_one_value_changed(node, value):
+    yield value
+    if isinstance(node, dict):
+        for key, item in node.items():
+            yield from (node | {key: changed} for changed in with_one_value_changed(item, value))
+    elif isinstance(node, list):
+        for at, item in enumerate(node):
+            yield from ([*node[:at], changed, *node[at + 1 :]] for changed in with_one_value_changed(item, value))
+
+
+def test_no_value_deep_in_a_conversation_fails_the_server(served):
+    text, schema = [{"type": "text", "text": "a"}], {"properties": {"k": {"type": "string", "enum": ["a"]}}}
+    schema |= {"required": ["k"], "oneOf": [{"$ref": "#/properties"}]}
+    made = {"name": "f", "arguments": "{}"}
+    chat = {
+        "messages": [
+            {"role": "assistant", "reasoning": "a", "tool_calls": [{"id": "1", "function": made}]},
+            user(text),
+        ],
+        "tools": [{"type": "function", "function": {"name": "f", "parameters": schema}}],
+        "tool_choice": {"function": {"name": "f"}},
+    }
+    items = [{"type": "reasoning", "summary": text}, {"role": "assistant", "content": text}]
+    items += [{"type": "function_call", **made}, {"type": "function_call_output", "output": text}]
+    custom = {"type": "custom", "name": "f", "format": {"definition": "a"}}
+    responses = {"input": items, "tools": [{"type": "namespace", "name": "n", "tools": [custom]}]}
+    blocks = [{"type": "thinking", "thinking": "a"}, {"type": "tool_use", "name": "f", "input": {"k": 1}}]
+    result = [{"type": "tool_result", "content": text}, {"type": "document", "source": {"type": "text", "data": "a"}}]
+    messages = {"system": text, "messages": [{"role": "assistant", "content": blocks}, user(result)]}
+    messages |= {"tools": [{"name": "f"}], "tool_choice": {"type": "tool", "name": "f"}}
+    for kind, body in (ChatCompletionBody, chat), (ResponsesBody, responses), (MessagesBody, messages):
+        assert read_choices(served.engine.runtime, kind.parse(json.dumps(body).encode()))
+        for value in None, True, 7, "\ud800", [[]], [{}], {"type": []}:
+            for changed in with_one_value_changed(body, value):
+                with suppress(QwlabError):
+                    read_choices(served.engine.runtime, kind.parse(json.dumps(changed).encode()))

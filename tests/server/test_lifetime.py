@@ -13,7 +13,10 @@ import time
 import aiohttp
 import pytest
 
+from qwlab import cli
 from qwlab.engine.drafts import Drafter
+from qwlab.lab.random_adapter import write_random_adapter
+from qwlab.server.server import Server
 from tests.server.helpers import CHAT, TEXT, VOCAB, ask, events, metric, read, refusal, send, until
 from tests.server.test_guards import BAD
 from tests.support.engines import GREEDY, assert_idle, ids, user
@@ -180,3 +183,30 @@ def test_sigterm_lets_open_requests_finish(folder):
             assert "Traceback" not in process.stderr.read()
         finally:
             process.kill()
+
+
+def test_the_command_serves_adapters(folder, tmp_path, monkeypatch, capsys):
+    adapter, replies, wait = write_random_adapter(tmp_path / "my=poet", folder, rank=2), {}, Server.wait
+
+    def visit_and_stop(server, *timeout):
+        for name in () if replies else ("", "poet"):
+            body = GREEDY | {"model": name, "prompt": ids(9), "max_tokens": 1, "logprobs": 0}
+            replies[name] = json.loads(ask(server.port, TEXT, body).text)
+        signal.raise_signal(signal.SIGTERM)
+        wait(server, *timeout)
+
+    monkeypatch.setattr(Server, "wait", visit_and_stop)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    command = ["serve", "--model", str(folder), "--port", "0", "--device", "cpu", "--no-env-file"]
+    command += ["--max-sequence-length", "64", "--served-model-name", "base"]
+    assert cli.main([*command, "--adapter", "poet=~/my=poet"]) == 0
+    assert replies["poet"]["model"] == "poet" and replies["poet"]["choices"] != replies[""]["choices"]
+    for given, cause in [
+        (["runs/poet"], "NAME=PATH"),
+        (["a=x", "a=y"], "twice"),
+        ([f"{name}=x" for name in "abcde"], "MAX_ADAPTERS is 4"),
+        ([f"base={adapter}"], "own name"),
+        ([f"a={tmp_path / 'absent'}"], "absent"),
+    ]:
+        assert cli.main([*command, *(f"--adapter={each}" for each in given)]) != 0
+        assert cause in capsys.readouterr().err

@@ -13,7 +13,20 @@ from qwlab import ConfigError
 from qwlab.cli import chat, main
 from qwlab.server.mcp.config import read_mcp_config
 from qwlab.server.mcp.tools import MAX_ROUNDS, McpTools
-from tests.server.helpers import CHAT, ask, call, client_of, events, metric, open_scripted, send, tool, until
+from tests.server.helpers import (
+    CHAT,
+    MESSAGES,
+    RESPONSES,
+    ask,
+    call,
+    client_of,
+    events,
+    metric,
+    open_scripted,
+    send,
+    tool,
+    until,
+)
 from tests.support.engines import assert_idle, user
 
 SERVERS = str(Path(__file__).with_name("mcp_servers.py"))
@@ -66,6 +79,22 @@ def agent(running):
 
 def results(answer):
     return [each["result"] for each in answer.choices[0].message.mcp_calls]
+
+
+def test_the_other_apis_run_the_tools_too(agent, running):
+    turns, port = (
+        (f"<think>Hm.</think>First.\n{call('maths_add', a=2, b=40)}", "<think>So.</think>Done."),
+        running[2].port,
+    )
+    agent.worker.say(*turns, *turns)
+    response = json.loads(ask(port, RESPONSES, {"input": "Hi"}).text)
+    message = json.loads(ask(port, MESSAGES, {"messages": [user("Hi")]}).text)
+    said = ["Hm.", "First.", "\n\nSo.", "\n\nDone."]
+    assert [item["content"][0]["text"] for item in response["output"]] == said
+    assert [block[block["type"]] for block in message["content"]] == said and message["stop_reason"] == "end_turn"
+    assert response["mcp_calls"][0]["result"] == message["mcp_calls"][0]["result"] == "42"
+    counted = json.loads(ask(port, f"{MESSAGES}/count_tokens", {"messages": [user("Hi")]}).text)
+    assert counted["input_tokens"] == len(agent.worker.prompt_ids[-2])
 
 
 def test_tools_of_two_servers_are_run_and_the_client_sees_one_reply(agent, running):
