@@ -189,10 +189,11 @@ def test_the_command_serves_adapters(folder, tmp_path, monkeypatch, capsys):
     adapter, replies, wait = write_random_adapter(tmp_path / "my=poet", folder, rank=2), {}, Server.wait
 
     def visit_and_stop(server, *timeout):
-        for name in () if replies else ("", "poet"):
-            body = GREEDY | {"model": name, "prompt": ids(9), "max_tokens": 1, "logprobs": 0}
-            replies[name] = json.loads(ask(server.port, TEXT, body).text)
-        signal.raise_signal(signal.SIGTERM)
+        if not replies:
+            for name in "", "poet":
+                body = GREEDY | {"model": name, "prompt": ids(9), "max_tokens": 1, "logprobs": 0}
+                replies[name] = json.loads(ask(server.port, TEXT, body).text)
+            signal.raise_signal(signal.SIGTERM)
         wait(server, *timeout)
 
     monkeypatch.setattr(Server, "wait", visit_and_stop)
