@@ -66,8 +66,8 @@ class QwlabLM(TemplateLM):
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         tokenizer = self.engine.tokenizer
-        options = {} if add_generation_prompt else {"continue_final_message": True}
-        return tokenizer.decode(tokenizer.apply_chat_template(chat_history, thinking=self.thinking, **options))
+        options = {"thinking": self.thinking, "continue_final_message": not add_generation_prompt}
+        return tokenizer.decode(tokenizer.apply_chat_template(chat_history, **options))
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
         contexts = self._shorten([(context, len(continuation) - 1) for _, context, continuation in requests])

@@ -26,7 +26,7 @@ MAX_LOGGED = 8  # ignored fields of one request
 
 SAME_NAME = (
     *("temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty", "frequency_penalty"),
-    *("repetition_penalty", "stop_token_ids", "ignore_eos"),
+    *("repetition_penalty", "stop_token_ids", "ignore_eos", "min_new_tokens", "choices", "regex"),
 )
 _IDS = ("prompt", "logit_bias")
 Messages = Annotated[list[Any], Field(max_length=MAX_MESSAGES)]
@@ -122,6 +122,7 @@ class ChatBody(Body):
     enable_thinking: bool | None = None
     thinking_budget: Any = None
     session_id: Any = None
+    continue_final_message: bool | None = None
 
     def _chat_query(self, messages: list[Any], options: dict[str, Any], n: int = 1) -> Query:
         template = dict(self.chat_template_kwargs)
@@ -131,6 +132,7 @@ class ChatBody(Body):
             raise ApiError("session_id can have up to 256 characters.", param="session_id")
         ours = {"thinking": self.enable_thinking if thinking is None else thinking, "session_id": self.session_id}
         ours |= {"thinking_budget": self.thinking_budget, "template_options": template or None}
+        ours |= {"continue_final_message": self.continue_final_message}
         return self._query([messages], options | {name: value for name, value in ours.items() if value is not None}, n)
 
 

@@ -40,7 +40,9 @@ class _Template:
     source: str
     variables: dict[str, Any]
 
-    def render(self, turns: list[Message], tools: Any = None, *, generation_prompt: bool = False) -> str:
+    def render(
+        self, turns: list[Message], tools: Any = None, *, generation_prompt: bool = False, go_on: bool = False
+    ) -> str:
         from transformers.utils.chat_template_utils import render_jinja_template
 
         try:
@@ -49,6 +51,7 @@ class _Template:
                 tools=tools or None,
                 chat_template=self.source,
                 add_generation_prompt=generation_prompt,
+                continue_final_message=go_on,
                 **self.variables,
             )
         except Exception as error:  # A template is a program, and may raise anything.
@@ -71,6 +74,7 @@ def render_chat(
     thinking: bool | None = None,
     reasoning_effort: str | None = None,
     template_options: Mapping[str, Any] | None = None,
+    continue_final_message: bool | None = None,
     check_text: Callable[[str], None] | None = None,
 ) -> ChatPrompt:
     """The prompt that asks for the assistant's next turn. `thinking=None` leaves the choice to the template.
@@ -91,17 +95,33 @@ def render_chat(
     if "observation" in source and "tool_calls" not in source:
         chat = _as_observations(chat)
 
-    text = template.render(chat, functions, generation_prompt=True)
+    thought, go_on = None, flag("continue_final_message", continue_final_message or False)
+    if go_on and (thought := _unfinished_thought(chat[-1])) is not None:
+        template = _Template(source, template.variables | {"enable_thinking": True})
+        text = template.render(chat[:-1], functions, generation_prompt=True)
+        text += thought if text.rstrip().endswith(THINK) else f"{THINK}\n{thought}"
+    else:
+        text = template.render(chat, functions, generation_prompt=not go_on, go_on=go_on)
     if check_text:
         check_text(text)
     places = _places(template, chat, functions, text)
-    thinking_open = text.rstrip().endswith(THINK)
-    if thinking_open and thinking is False:
+    thinking_open = thought is not None or text.rstrip().endswith(THINK)
+    if thinking_open and thinking is False and not go_on:
         # QwQ's template has no switch. An empty block is how the later templates turn thinking off.
         text, thinking_open = text.rstrip() + f"\n\n{END_THINK}\n\n", False
     tokens, marks = encode_escaped(tokenizer, text, places)
-    may_think = THINK in source and thinking is not False and not text.rstrip().endswith("think>")
+    may_think = THINK in source and thinking is not False and not (go_on or text.rstrip().endswith("think>"))
     return ChatPrompt(tokens, tuple(sorted({*marks} - {0})), thinking_open, may_think, call_format(source))
+
+
+def _unfinished_thought(message: Message) -> str | None:
+    """Of a message that is to be continued. A template would close it, and start the answer."""
+    if message.get("tool_calls"):
+        raise RequestError("continue_final_message cannot continue a message that has tool calls.")
+    content = message["content"].lstrip()
+    if message["role"] == "assistant" and content.startswith(THINK) and END_THINK not in content:
+        return str(content.removeprefix(THINK).lstrip("\n"))
+    return None if content else message.get("reasoning_content")
 
 
 def _options(options: Mapping[str, Any] | None, thinking: bool | None) -> dict[str, Any]:

@@ -25,17 +25,28 @@ def is_valid(grammar: str) -> bool:
     return not matcher.validate_grammar_with_warnings(grammar, limits=_limits())[0]
 
 
+def lark_regex(regex: str) -> str:
+    """Escaped to stand between slashes, and with only 0 to 9 as digits."""
+    return str(_library().regex_to_lark(regex, "d"))
+
+
 def _library() -> Any:
     try:
         import llguidance
     except ImportError:
-        raise ConfigError("json_schema and tool_choice need llguidance: pip install llguidance.") from None
+        raise ConfigError(
+            "choices, regex, json_schema and tool_choice need llguidance: pip install llguidance."
+        ) from None
     return llguidance
 
 
 def _limits() -> Any:
     """The usual 2,000 items a row are passed half-way through a reply by an object of 500 optional properties."""
     return _library().LLParserLimits(max_items_in_row=50_000, step_max_items=500_000, verbose_errors=False)
+
+
+def mask_without(tokens: Iterable[int], size: int) -> bytes:
+    return (int.from_bytes(mask_of(tokens), "little") ^ (1 << size) - 1).to_bytes(-(-size // 8), "little")
 
 
 class Vocabulary:
@@ -65,14 +76,13 @@ class Vocabulary:
         matcher = _library().LLMatcher(self._trie, grammar, log_level=0, limits=_limits())
         mask = matcher.compute_bitmask()
         if matcher.is_error():
-            raise RequestError(f"json_schema or a tool's parameters cannot be enforced: {failure(matcher)}")
+            raise RequestError(f"regex, json_schema or a tool's parameters cannot be enforced: {failure(matcher)}")
         return matcher, mask
 
     def _thinking_mask(self, begun: bytes) -> bytes:
         """Neither a stop id, nor a token that would finish the closing tag, of which `begun` is out, and run on."""
         banned = [token for token in self._closers if END_THINK.encode() in begun + self._spelt[token][:-1]]
-        bits = int.from_bytes(mask_of([*banned, *self._stop_ids]), "little") ^ (1 << len(self._spelt)) - 1
-        return bits.to_bytes(-(-len(self._spelt) // 8), "little")
+        return mask_without([*banned, *self._stop_ids], len(self._spelt))
 
 
 class _Source(SimpleNamespace):

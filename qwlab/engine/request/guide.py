@@ -1,4 +1,4 @@
-"""What a run may say next, under a thinking budget or a grammar. The grammar starts where the thinking ends."""
+"""What a run may say next, under a least length, a thinking budget or a grammar, which starts after the thinking."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -29,6 +29,8 @@ class Rules:
     phase: int
     budget: int | None
     grammar: Grammar | None
+    least: int = 0  # tokens that come before any stop id
+    no_stop: bytes = b""  # the mask for those
 
 
 class Guide:
@@ -39,13 +41,15 @@ class Guide:
         self._left = float("inf") if rules.budget is None else rules.budget
         self._tail = ""  # of the text, while a tag may be forming
         self._forced: list[int] = []
-        self._answered = False
-        self.mask = self._next_mask()
+        self._answered, self._owed = False, rules.least
+        self.mask = self._long_enough(self._next_mask())
 
     @property
     def watching(self) -> bool:
         """Whether the next token may change the mask, so that no step can be sent ahead of it."""
-        return bool(self._rules.grammar or self._forced) or (self._phase != ANSWERING and self._left <= 1)
+        return bool(self._rules.grammar or self._forced or self._owed == 1) or (
+            self._phase != ANSWERING and self._left <= 1
+        )
 
     @property
     def allows_drafts(self) -> bool:
@@ -69,7 +73,17 @@ class Guide:
             self._phase, self._answered = ANSWERING, True
             if grammar:
                 self._matcher.consume_token(token)
-        self.mask = self._next_mask()
+        self._owed -= 1
+        self.mask = self._long_enough(self._next_mask())
+
+    def _long_enough(self, mask: bytes) -> bytes:
+        """Without the stop ids while the reply is too short, unless a grammar allows nothing else."""
+        if self._owed <= 0:
+            return mask
+        if not mask:
+            return self._rules.no_stop
+        bits = int.from_bytes(mask, "little") & int.from_bytes(self._rules.no_stop, "little")
+        return bits.to_bytes(len(mask), "little") if bits else mask
 
     @cached_property
     def _matcher(self) -> Any:

@@ -13,6 +13,7 @@ from qwlab.engine.request.inspection import CheckedProbe
 from qwlab.errors import RequestError
 from qwlab.step import MAX_STOP_IDS, MAX_TOP_LOGPROBS, Edit, ProbePositions, SamplingParams
 from qwlab.text.grammar import read_schema
+from qwlab.text.patterns import choices_grammar, regex_grammar
 
 DEFAULT_NEW_TOKENS = 4096
 _RANGES = {
@@ -35,6 +36,9 @@ _NAMES = (
     "prompt_logprobs",
     "thinking_budget",
     "json_schema",
+    "choices",
+    "regex",
+    "min_new_tokens",
     "adapter",
     "probes",
     "steer",
@@ -50,12 +54,18 @@ class Options:
     prompt_logprobs: bool = False
     thinking_budget: int | None = None
     json_schema: dict[str, Any] | None = None
-    rules: Rules | None = None  # those two and the choice of tools, compiled for a prompt
+    pattern: str | None = None  # the grammar of `choices` or `regex`
+    min_new_tokens: int = 0
+    rules: Rules | None = None  # those four and the choice of tools, compiled for a prompt
     adapter: str | None = None
     probes: tuple[CheckedProbe, ...] = ()
     probed: ProbePositions | None = None  # those, placed on a prompt
     steer: tuple[CheckedEdit, ...] = ()
     edits: tuple[Edit, ...] = ()  # those, placed on a prompt
+
+    @property
+    def reads_text(self) -> bool:
+        return (self.json_schema, self.pattern, self.thinking_budget) != (None, None, None)
 
     @property
     def changes(self) -> tuple[tuple[int, bytes], ...]:
@@ -101,14 +111,22 @@ class Defaults:
         logprobs = values.get("logprobs")
         if type(logprobs).__name__.startswith("bool"):  # Python's or numpy's
             logprobs = 0 if logprobs else None
+        if len(forms := [name for name in ("json_schema", "choices", "regex") if name in values]) > 1:
+            raise RequestError(f"A reply can have only one form. Give {' or '.join(forms)}, not both.")
+        pattern = choices_grammar(values["choices"]) if "choices" in values else None
+        most = whole("max_new_tokens", values.get("max_new_tokens", DEFAULT_NEW_TOKENS), 0)
+        if (least := whole("min_new_tokens", values.get("min_new_tokens", 0), 0)) > most:
+            raise RequestError(f"min_new_tokens is {least:,}, which is more than max_new_tokens, {most:,}.")
         return Options(
             sampling,
-            whole("max_new_tokens", values.get("max_new_tokens", DEFAULT_NEW_TOKENS), 0),
+            most,
             _stops(values.get("stop", ())),
             None if logprobs is None else whole("logprobs", logprobs, 0, min(MAX_TOP_LOGPROBS, self.vocab_size)),
             flag("prompt_logprobs", values.get("prompt_logprobs", False)),
             whole("thinking_budget", values["thinking_budget"], 0) if "thinking_budget" in values else None,
             read_schema(values["json_schema"]) if "json_schema" in values else None,
+            regex_grammar(values["regex"]) if "regex" in values else pattern,
+            least if sampling.stop_ids else 0,
             adapter=values.get("adapter"),
         )
 

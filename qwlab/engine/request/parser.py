@@ -18,12 +18,12 @@ from qwlab.memory import MemoryPlan
 from qwlab.spec import ModelSpec
 from qwlab.text.chat import ChatPrompt, render_chat
 from qwlab.text.grammar import choose_tools, reply_grammar
-from qwlab.text.masks import Vocabulary
+from qwlab.text.masks import Vocabulary, mask_without
 from qwlab.text.parse import ReplyParser
 from qwlab.text.tags import CLOSE, OPEN, THINK
 from qwlab.text.tokenizer import Tokenizer
 
-_TEMPLATE_OPTIONS = ("thinking", "reasoning_effort", "template_options")
+_TEMPLATE_OPTIONS = ("thinking", "reasoning_effort", "template_options", "continue_final_message")
 PROMPT_OPTIONS = ("tools", "tool_choice", *_TEMPLATE_OPTIONS)
 CHAT_OPTIONS = (*PROMPT_OPTIONS, "parallel_tool_calls", "session_id")
 
@@ -144,6 +144,8 @@ class RequestParser:
         rendered = self.render(messages, extras, check_text)
         tokens = self.prompt_ids(rendered.tokens, reply=min(options.max_new_tokens, 1))
         grammar = reply_grammar(options.json_schema, functions, mode, rendered.call_format, one_call=one_call)
+        if grammar and options.pattern:
+            raise RequestError("choices and regex leave no room for the call that tool_choice asks for.")
         # A grammar allows a call's tags however they are spelt.
         tags = {id_: tag for id_, tag in self.tokenizer.tag_tokens.items() if not (grammar and tag in (OPEN, CLOSE))}
         parser = ReplyParser(thinking_open=rendered.thinking_open, tools=functions, tag_tokens=tags, one_call=one_call)
@@ -171,24 +173,25 @@ class RequestParser:
 
     def with_rules(self, options: Options, prompt: list[int]) -> Options:
         """For a plain prompt, whose reply is all text: it thinks before its JSON only if the prompt opened <think>."""
-        if options.json_schema is None and options.thinking_budget is None:
-            return options
-        thinking_open = self.tokenizer.decode(prompt[-16:]).rstrip().endswith(THINK)
+        thinking_open = options.reads_text and self.tokenizer.decode(prompt[-16:]).rstrip().endswith(THINK)
         return self._compile(options, reply_grammar(options.json_schema), thinking_open, may_think=False)
 
     def _compile(self, options: Options, source: str | None, thinking_open: bool, may_think: bool) -> Options:
+        source, grammar = source or options.pattern, None
+        no_stop = mask_without(options.sampling.stop_ids, self.defaults.vocab_size) if options.min_new_tokens else b""
         if source is None and options.thinking_budget is None:
-            return options
-        grammar = None
+            rules = Rules(self.tokenizer, ANSWERING, None, None, options.min_new_tokens, no_stop)
+            return replace(options, rules=rules) if no_stop else options
         if source is not None:
             if not self.defaults.stop_ids or not set(self.defaults.stop_ids) <= set(options.sampling.stop_ids):
                 raise RequestError(
-                    "json_schema and tool_choice end a reply with the model's end-of-sequence id, so they need a "
-                    "model that has one, and no ignore_eos."
+                    "json_schema, choices, regex and tool_choice end a reply with the model's end-of-sequence id, so "
+                    "they need a model that has one, and no ignore_eos."
                 )
             grammar = Grammar(self._vocabulary, *self._vocabulary.compile(source))
         phase = THINKING if thinking_open else OPENING if may_think or not grammar else ANSWERING
-        return replace(options, rules=Rules(self.tokenizer, phase, options.thinking_budget, grammar))
+        rules = Rules(self.tokenizer, phase, options.thinking_budget, grammar, options.min_new_tokens, no_stop)
+        return replace(options, rules=rules)
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:
@@ -202,6 +205,8 @@ class RequestParser:
             options = replace(options, probes=probes, steer=read_edits(given.get("steer"), self._spec, self.model))
         if options.stop and not self.tokenizer.available:
             raise RequestError("Stop strings need a tokenizer, and this model has none. Use stop_token_ids.")
-        if (options.json_schema, options.thinking_budget) != (None, None) and not self.tokenizer.available:
-            raise RequestError("json_schema and thinking_budget need a tokenizer, and this model has none.")
+        if options.reads_text and not self.tokenizer.available:
+            raise RequestError(
+                "choices, regex, json_schema and thinking_budget need a tokenizer, and this model has none."
+            )
         return options

@@ -24,14 +24,14 @@ LEAST_LOGPROB = -9999.0  # JSON has no infinity
 # OpenAI's and vLLM's. Clients often send them at the value that means "off".
 _REFUSED: dict[str, tuple[Any, str]] = {
     **{name: (off, "") for name, off in {"best_of": 1, "suffix": "", "modalities": ["text"], "echo": False}.items()},
-    **dict.fromkeys(("skip_special_tokens", "add_generation_prompt"), (True, "")),
+    "skip_special_tokens": (True, ""),
     **dict.fromkeys(("use_beam_search", "include_stop_str_in_output"), (False, "")),
     **dict.fromkeys(("audio", "web_search_options", "chat_template", "documents", "prompt_logprobs"), (None, "")),
-    **dict.fromkeys(("bad_words", "allowed_token_ids", "truncate_prompt_tokens", "min_tokens"), (None, "")),
+    **dict.fromkeys(("bad_words", "allowed_token_ids", "truncate_prompt_tokens"), (None, "")),
     **dict.fromkeys(("functions", "function_call"), (None, "Use tools and tool_choice.")),
     **dict.fromkeys(
-        ("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar", "grammar"),
-        (None, "Use response_format."),
+        ("structured_outputs", "guided_json", "guided_grammar", "grammar"),
+        (None, "Use response_format, choices or regex."),
     ),
 }
 
@@ -49,6 +49,9 @@ class _CompletionBody(Body):
     response_format: dict[str, Any] = {"type": "text"}
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
+    min_tokens: Any = None  # vLLM's names for three of our options
+    guided_choice: Any = None
+    guided_regex: Any = None
 
     def _options(self, default_tokens: int | None) -> dict[str, Any]:
         if not all(re.fullmatch("[0-9]{1,10}", key) for key in self.logit_bias):
@@ -59,6 +62,9 @@ class _CompletionBody(Body):
             "stop": stops(self.stop, "stop"),
             "logit_bias": {int(key): amount for key, amount in self.logit_bias.items()},
             "json_schema": schema_of(self.response_format, "response_format"),
+            "min_new_tokens": self.min_tokens,
+            "choices": self.guided_choice or None,
+            "regex": self.guided_regex or None,
         }
 
 
@@ -68,6 +74,7 @@ class ChatCompletionBody(_CompletionBody, ChatBody):
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
+    add_generation_prompt: bool = True
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0)
 
@@ -76,6 +83,10 @@ class ChatCompletionBody(_CompletionBody, ChatBody):
     def query(self) -> Query:
         if self.top_logprobs and not self.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true.", param="top_logprobs")
+        if not (self.add_generation_prompt or self.continue_final_message):
+            raise ApiError(
+                "add_generation_prompt can be false only with continue_final_message.", param="add_generation_prompt"
+            )
         options = self._options(None) | {
             "tools": self.tools or None,
             "tool_choice": None if self.tool_choice == "auto" else self.tool_choice,
@@ -91,11 +102,15 @@ class TextCompletionBody(_CompletionBody):
     echo: bool = False
     logprobs: Any = False
 
-    REFUSED = {name: rule for name, rule in _REFUSED.items() if name != "echo"} | {
-        name: (None, "It belongs to /v1/chat/completions.")
-        for name in ChatCompletionBody.model_fields
-        if name not in (*_CompletionBody.model_fields, "logprobs")
-    }
+    REFUSED = (
+        {name: rule for name, rule in _REFUSED.items() if name != "echo"}
+        | {
+            name: (None, "It belongs to /v1/chat/completions.")
+            for name in ChatCompletionBody.model_fields
+            if name not in (*_CompletionBody.model_fields, "logprobs")
+        }
+        | {"add_generation_prompt": (True, "")}
+    )
 
     def query(self) -> Query:
         options = self._options(COMPLETION_TOKENS)

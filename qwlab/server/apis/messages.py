@@ -101,6 +101,8 @@ class MessagesBody(ChatBody):
             "reasoning_effort": self.output_config.effort,
             "json_schema": schema_of(wanted, "output_config.format") if wanted else None,
         }
+        if messages and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"):
+            options["continue_final_message"] = True  # in this API, that is the start of the reply
         return self._chat_query(messages, options)
 
     def _functions(self) -> list[dict[str, Any]]:

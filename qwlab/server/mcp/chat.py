@@ -54,6 +54,7 @@ async def run_rounds(query: Query, pieces: Pieces, ask: Ask, mcp: McpTools, ours
                 yield [(0, replace(shown, tool_calls=theirs, finish_reason=None, usage=None))]
         assert usage
         used = Usage(*(before + now for before, now in zip(used, usage, strict=True)))
+        options |= {"continue_final_message": None, "min_new_tokens": None}  # these were for the first turn
         if "max_new_tokens" in options:
             options["max_new_tokens"] -= usage.completion
         if reason != "tool_calls" or any(call["function"]["name"] not in ours for call in calls):
