@@ -16,10 +16,10 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
+from qwlab.engine.background import INTERPRETER
 from qwlab.engine.guard import Guard
 from qwlab.engine.loop import Loop
 from qwlab.engine.sequence import Run
-from qwlab.engine.switching import SWITCH_INTERVAL
 from qwlab.errors import QwlabError
 
 IDLE_S = 1.0  # the thread ends after this long without work, so that it keeps no forgotten engine alive
@@ -104,7 +104,7 @@ class Driver:
                         atexit.unregister(self._stop_at_exit)
                         self._thread = None
                         return
-            with SWITCH_INTERVAL.shortened():
+            with INTERPRETER.tuned():
                 while self._has_work():
                     while not self._inbox.empty():
                         self._take(self._inbox.get())

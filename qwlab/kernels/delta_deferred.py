@@ -13,7 +13,7 @@ from torch import Tensor
 
 from qwlab.kernels import tiles
 from qwlab.kernels.delta import convolve, gates, sizes, unit, window
-from qwlab.kernels.launch import card_of, launch, prefetch_rows, wait
+from qwlab.kernels.launch import launch, wait
 from qwlab.kernels.norm import norm_and_gate
 from qwlab.ops.types import Batch, Slots
 from qwlab.ops.weights import DeltaWeights
@@ -30,18 +30,15 @@ def _decays(logs, count, DEPTH: tl.constexpr, LINE: tl.constexpr):
 
 
 @triton.jit
-def _times(state, k, q, DK: tl.constexpr, DV: tl.constexpr, BLOCK_V: tl.constexpr, SPLIT: tl.constexpr):
-    """S k and S q. A row is taken in SPLIT parts, so that most of its sum stays within one thread."""
-    PART: tl.constexpr = DK // SPLIT
-    columns = tl.arange(0, SPLIT)[:, None, None] * PART + tl.arange(0, PART)[None, None, :]
-    at = state + tl.arange(0, BLOCK_V)[None, :, None] * DK + columns
-    k, q = tl.reshape(k, (SPLIT, 1, PART)), tl.reshape(q, (SPLIT, 1, PART))
+def _times(state, k, q, DK: tl.constexpr, DV: tl.constexpr, BLOCK_V: tl.constexpr):
+    """S k and S q, a few rows at a time. That takes few registers, so many programs can wait on memory at once."""
+    at = state + tl.arange(0, BLOCK_V)[:, None] * DK + tl.arange(0, DK)[None, :]
     blocks = tl.arange(0, DV // BLOCK_V)[:, None]
     by_k, by_q = tl.zeros((DV // BLOCK_V, BLOCK_V), tl.float32), tl.zeros((DV // BLOCK_V, BLOCK_V), tl.float32)
     for block in tl.static_range(DV // BLOCK_V):
         rows = tl.load(at + block * BLOCK_V * DK, eviction_policy="evict_first")
-        by_k = tl.where(blocks == block, tl.sum(tl.sum(rows * k, 0), 1)[None, :], by_k)
-        by_q = tl.where(blocks == block, tl.sum(tl.sum(rows * q, 0), 1)[None, :], by_q)
+        by_k = tl.where(blocks == block, tl.sum(rows * k[None, :], 1)[None, :], by_k)
+        by_q = tl.where(blocks == block, tl.sum(rows * q[None, :], 1)[None, :], by_q)
     return tl.reshape(by_k, (DV,)), tl.reshape(by_q, (DV,))
 
 
@@ -49,7 +46,7 @@ def _times(state, k, q, DK: tl.constexpr, DV: tl.constexpr, BLOCK_V: tl.constexp
 def _delta_defer(x, conv, decay_rate, dt_bias, norm, states, rings, updates, out, positions, slots, seats, counts, eps,
                  STRIDE: tl.constexpr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DK: tl.constexpr,
                  DV: tl.constexpr, DEPTH: tl.constexpr, LINE: tl.constexpr, BLOCK_V: tl.constexpr,
-                 SPLIT: tl.constexpr, AHEAD: tl.constexpr, PDL: tl.constexpr):  # fmt: skip
+                 PDL: tl.constexpr):  # fmt: skip
     """One program takes one head of one row."""
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * DK + HEADS * DV
     head, token = tl.program_id(0), tl.program_id(1).to(tl.int64)
@@ -62,7 +59,6 @@ def _delta_defer(x, conv, decay_rate, dt_bias, norm, states, rings, updates, out
         tl.store(result, 0.0)
         return
     state, ring, line = states + (slot * HEADS + head) * DV * DK, rings + slot * 4 * CHANNELS, x + token * STRIDE
-    prefetch_rows(state, 0, DV, DK, DV, AHEAD * 2 * DK, PDL)  # it counts in 16-bit values
     if position == 0:
         for row in range(DV):
             tl.store(state + row * DK + tl.arange(0, DK), 0.0)
@@ -82,7 +78,7 @@ def _delta_defer(x, conv, decay_rate, dt_bias, norm, states, rings, updates, out
     since, whole = _decays(logs, count, DEPTH, LINE)
     noted_k = tl.sum((since * tl.sum(old_keys * k[None, :], 1))[:, None] * old_values, 0)
     noted_q = tl.sum((since * tl.sum(old_keys * q[None, :], 1))[:, None] * old_values, 0)
-    by_k, by_q = _times(state, k, q, DK, DV, BLOCK_V, SPLIT)
+    by_k, by_q = _times(state, k, q, DK, DV, BLOCK_V)
     written = beta * (v - tl.exp(g) * (whole * by_k + noted_k))
     y = tl.exp(g) * (whole * by_q + noted_q) + written * tl.sum(k * q)
 
@@ -104,14 +100,14 @@ def delta_defer(x: Tensor, weights: DeltaWeights, spec: DeltaSpec, slots: Slots,
         _delta_defer, (spec.value_heads, batch.decodes),
         x, weights.conv, weights.decay_rate, weights.dt_bias, weights.out_norm.weight, slots.states, slots.rings,
         slots.updates, out, batch.decode_positions, batch.slots, batch.seats, batch.deferred, weights.out_norm.eps,
-        DEPTH=depth, LINE=line, **sizes(x, spec), **tiles.delta_defer(card_of(x), spec.key_dim, spec.value_dim),
+        DEPTH=depth, LINE=line, **sizes(x, spec), **tiles.DELTA_DEFER,
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["slot_count", "seat_count"])
 def _delta_flush(states, updates, due, counts, slot_count, seat_count, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr,
                  DK: tl.constexpr, DV: tl.constexpr, DEPTH: tl.constexpr, LINE: tl.constexpr, BLOCK_V: tl.constexpr,
-                 PRECISION: tl.constexpr, PDL: tl.constexpr):  # fmt: skip
+                 PDL: tl.constexpr):  # fmt: skip
     """One program takes BLOCK_V value dims of one seat in one block."""
     first, pair, block = tl.program_id(0) * BLOCK_V, due + 2 * tl.program_id(1), tl.program_id(2).to(tl.int64)
     wait(PDL)
@@ -127,12 +123,12 @@ def _delta_flush(states, updates, due, counts, slot_count, seat_count, KEY_HEADS
     k = tl.load(key_at + index[:, None] * LINE, index[:, None] < count, 0.0)
     written = tl.load(keys + KEY_HEADS * DK + value_dims + index[None, :] * LINE, index[None, :] < count, 0.0)
     since, whole = _decays(keys + KEY_HEADS * DK + HEADS * DV + head, count, DEPTH, LINE)
-    tl.store(at, state * whole + tl.dot(written * since[None, :], k, input_precision=PRECISION))
+    tl.store(at, state * whole + tl.dot(written * since[None, :], k, input_precision="tf32x3"))  # as exact as fp32
 
 
 def delta_flush(slots: Slots, spec: DeltaSpec, due: Tensor, counts: Tensor) -> None:
     assert slots.updates is not None
-    (blocks, seats, depth, line), tile = slots.updates.shape, tiles.delta_flush(spec.value_dim)
+    (blocks, seats, depth, line), tile = slots.updates.shape, tiles.DELTA_FLUSH
     launch(
         _delta_flush, (spec.value_heads * spec.value_dim // tile["BLOCK_V"], len(due), blocks),
         slots.states, slots.updates, due, counts, slots.states.shape[1], seats, KEY_HEADS=spec.key_heads,

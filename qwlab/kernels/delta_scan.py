@@ -37,6 +37,7 @@ def _convolve(x, conv, rings, mixed, chunks, positions, slots, STRIDE: tl.conste
     position, ring = tl.load(positions + first), rings + tl.load(slots + first).to(tl.int64) * 4 * CHANNELS
     channels = part * DK + tl.arange(0, DK)[None, :]
     inside = channels < CHANNELS
+    taps = [tl.load(conv + tap * CHANNELS + channels, inside, 0.0).to(tl.float32) for tap in (0, 1, 2, 3)]
     wait(PDL)
     for start in range(0, count, BLOCK):
         offset = start + tl.arange(0, BLOCK)[:, None]
@@ -45,7 +46,7 @@ def _convolve(x, conv, rings, mixed, chunks, positions, slots, STRIDE: tl.conste
         for tap in tl.static_range(4):
             u = _history(x, ring, first + offset - 3 + tap, row_first, position + offset - 3 + tap, channels, live,
                          STRIDE, CHANNELS)  # fmt: skip
-            y += u.to(tl.float32) * tl.load(conv + tap * CHANNELS + channels, live, 0.0).to(tl.float32)
+            y += u.to(tl.float32) * taps[tap]
         y = silu(y)
         if part < 2 * KEY_HEADS:
             y = unit(y) * tl.where(part < KEY_HEADS, DK**-0.5, 1.0)
@@ -159,7 +160,7 @@ def delta_scan(x: Tensor, weights: DeltaWeights, spec: DeltaSpec, slots: Slots, 
     solved, scores = x.new_empty(2, chunks, heads, CHUNK, CHUNK, dtype=fine)
     totals = x.new_empty(chunks, heads, CHUNK, dtype=torch.float32)
     grid = ceil_div(spec.channels, spec.key_dim), chunks
-    launch(_convolve, grid, x, weights.conv, slots.rings, mixed, batch.chunks, *where, **shape, BLOCK=16)
+    launch(_convolve, grid, x, weights.conv, slots.rings, mixed, batch.chunks, *where, **shape, **tiles.CONVOLVE)
     grid = ceil_div(spec.channels, 256), rows
     launch(
         _keep_rings, grid, x, slots.rings, batch.prefills, *where, STRIDE=x.stride(0), CHANNELS=spec.channels, BLOCK=256

@@ -1,7 +1,6 @@
 """Tile sizes by shape and card, timed on an H100. Autotuning would rerun kernels that write state."""
 
 import math
-from typing import Any
 
 from qwlab.kernels.launch import Card, ceil_div, power_of_two
 
@@ -10,6 +9,9 @@ Tile = dict[str, int]
 FEW_TOKENS = 3  # up to here experts are computed pick by pick, without grouping
 CUBLAS_AFTER = 32  # tokens; up to here our own plain products win, since they overlap their neighbours
 MOST_SPLITS = 128
+DELTA_DEFER = {"BLOCK_V": 32, "num_warps": 4}
+DELTA_FLUSH = {"BLOCK_V": 32, "num_warps": 4}
+CONVOLVE = {"BLOCK": 16, "num_warps": 4}
 ROOMY = 200_000  # bytes of shared memory: Hopper has more, Ampere and Ada less
 
 
@@ -119,14 +121,6 @@ def delta_step(card: Card, rows: int, width: int, value_dim: int) -> Tile:
         return {"BLOCK_V": 32}
     crowded = rows > 8 or card.invariant
     return {"BLOCK_V": value_dim, **({"maxnreg": 168} if crowded else {})}  # 168 fit a third program on a processor
-
-
-def delta_defer(card: Card, key_dim: int, value_dim: int) -> Tile:
-    return {"BLOCK_V": min(value_dim, 64), "SPLIT": key_dim // 32, "AHEAD": 1, "num_warps": 4}
-
-
-def delta_flush(value_dim: int) -> dict[str, Any]:
-    return {"BLOCK_V": min(value_dim, 64), "PRECISION": "tf32x3", "num_warps": 4}
 
 
 def delta_ahead(width: int, programs: int, n: int, k: int) -> tuple[int, int, int, int] | None:

@@ -65,3 +65,10 @@ def test_a_loaded_engine_needs_neither_its_folder_nor_the_working_directory(star
     os.chdir("/")
     folder.rename(tmp_path / "moved")
     assert engine.chat([user("hello")], json_schema={"type": "boolean"}, temperature=0).tokens == wanted
+
+
+def test_a_batch_too_large_for_the_seats_starts_its_longest_replies_first(start):
+    engine, lengths = start(max_num_seqs=2), [2, 2, 2, 2, 8]
+    items = [{"prompt": ids(3, seed), "max_new_tokens": new} for seed, new in enumerate(lengths)]
+    assert [len(reply.tokens) for reply in engine.batch(items, progress=False, **GREEDY)] == lengths
+    assert [step.rows for step in engine.trace.steps] == [2] * 8

@@ -114,14 +114,17 @@ def test_a_stream_whose_last_step_fails_as_it_is_closed_still_ends(start, monkey
     assert_greedy(engine, ids(9), [token for piece in kept for token in piece.tokens])
 
 
-def test_the_switch_interval_is_short_only_while_work_runs_in_the_background(start):
-    engine, seen, usual = start(), [], sys.getswitchinterval()
-    watch_submits(engine, lambda: seen.append(sys.getswitchinterval()))
+def test_the_interpreter_is_tuned_only_while_work_runs_in_the_background(start):
+    def settings():
+        return sys.getswitchinterval(), *gc.get_threshold()
+
+    engine, seen, usual = start(), [], settings()
+    watch_submits(engine, lambda: seen.append(settings()))
     engine.complete(ids(9), max_new_tokens=1)
     with ThreadPoolExecutor(1) as pool:
         pool.submit(engine.complete, ids(9), max_new_tokens=1).result()
     engine.close()
-    assert seen == [usual, pytest.approx(1e-4, rel=0.02)] and sys.getswitchinterval() == usual
+    assert seen == [usual, (pytest.approx(1e-4), 50_000, *usual[2:])] and settings() == usual
 
 
 def test_a_worker_in_a_process_of_its_own_gives_the_same_tokens(start):

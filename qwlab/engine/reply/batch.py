@@ -89,13 +89,16 @@ def _run_items(
     def has_news(steps: int) -> bool:
         return len(ended) == len(unread) or runtime.trace.count("step") != steps
 
+    # The longest go first, so that the batch does not end with many steps that are nearly empty.
+    requests = [(index, item) for index, item in enumerate(items) if isinstance(item, Request)]
+    if len(requests) > runtime.plan.seats:
+        requests.sort(key=lambda pair: -pair[1].options.max_new_tokens)
     try:
         with runtime.guard.hold():  # so that all join the queue before the next step
-            for index, item in enumerate(items):
-                if isinstance(item, Request):
-                    leader = next(iter(unread.values()))[1] if follow and unread else None
-                    reply = runtime.submit(item, ended.append, after=leader)
-                    unread[reply.run] = index, reply
+            for index, request in requests:
+                leader = next(iter(unread.values()))[1] if follow and unread else None
+                reply = runtime.submit(request, ended.append, after=leader)
+                unread[reply.run] = index, reply
         for index, item in enumerate(items):
             if isinstance(item, Completion):
                 report(index, item)
