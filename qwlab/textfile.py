@@ -5,7 +5,7 @@ import logging
 import os
 import re
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import cache
 from pathlib import Path
 from typing import IO, Any
@@ -42,7 +42,9 @@ def parse_json(text: str, where: Path | str, error: type[QwlabError]) -> Any:
     """Comments and trailing commas are allowed. Of a key that comes twice, the later value that is not null counts."""
 
     def merge(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        content = dict(pairs) | {key: value for key, value in pairs if value is not None}
+        if len(content := dict(pairs)) == len(pairs):
+            return content
+        content |= {key: value for key, value in pairs if value is not None}
         for key, value in pairs:
             if value not in (None, content[key]):
                 warn_once(f"{where} has the key {key!r} twice in one object. The later one is used.")
@@ -52,6 +54,8 @@ def parse_json(text: str, where: Path | str, error: type[QwlabError]) -> Any:
         return match[1] or re.sub(r"[^\n]", " ", match[0])
 
     try:
+        with suppress(json.JSONDecodeError):  # The patterns would take seconds on an index of 100,000 tensors.
+            return json.loads(text, object_pairs_hook=merge)
         return json.loads(_LAST_COMMA.sub(blank, _COMMENT.sub(blank, text)), object_pairs_hook=merge)
     except (ValueError, RecursionError) as cause:
         raise error(f"{where} is not valid JSON: {cause}.") from None

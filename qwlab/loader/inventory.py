@@ -4,6 +4,7 @@ Every tensor is either claimed here or on the skip list, and every claim has the
 """
 
 import re
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -48,7 +49,21 @@ class Shards(NamedTuple):
 
 
 def read_shards(folder: Path) -> Shards:
-    names, homes = weight_files(str(folder), folder, list_files(folder))
+    """The plan and then the load ask for them, and 100,000 tensors take over a second, so the last answer is kept."""
+    stats = {name: (folder / name).stat() for name in sorted(list_files(folder))}
+    return _read_shards(
+        folder.absolute(), tuple((name, s.st_ino, s.st_size, s.st_ctime_ns) for name, s in stats.items())
+    )
+
+
+def forget_shards() -> None:
+    """So many objects would slow the garbage collector while the model runs."""
+    _read_shards.cache_clear()
+
+
+@lru_cache(1)
+def _read_shards(folder: Path, stamps: tuple[tuple[str, int, int, int], ...]) -> Shards:
+    names, homes = weight_files(str(folder), folder, [name for name, *_ in stamps])
     paths = [folder / name for name in names]
     return Shards(folder, paths, read_headers(paths, homes))
 

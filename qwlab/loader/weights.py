@@ -21,7 +21,7 @@ from qwlab.loader.configs import Metadata
 from qwlab.loader.formats.gguf.inventory import GgufInventory
 from qwlab.loader.formats.gguf.metadata import GgufMetadata
 from qwlab.loader.formats.rounding import Rounded, rounded_form
-from qwlab.loader.inventory import Inventory, Linear, SafetensorsInventory, read_shards
+from qwlab.loader.inventory import Inventory, Linear, SafetensorsInventory, forget_shards, read_shards
 from qwlab.loader.layout import EXPERT_MATRICES, ROUTER_MULTIPLE, joins_delta_inputs, joins_gate_and_up, model_layout
 from qwlab.loader.matrices import Cut, load_experts, load_projection
 from qwlab.loader.reader import Reader
@@ -63,6 +63,7 @@ def load_weights(
         inventory = GgufInventory(metadata.header, metadata.spec, exact=dtype == torch.float32)
     else:
         inventory = SafetensorsInventory(read_shards(Path(folder)), metadata)
+        forget_shards()
     if metadata.quantize:
         _round_plain_modules(inventory, metadata)
     if rank == 0:
