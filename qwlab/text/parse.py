@@ -86,7 +86,8 @@ class ReplyParser:
         held, self._held = "".join(self._held), []
         if self._bare:
             self.tool_calls, length = parse_bare(plain(held), self._schemas)
-            held, self._after_call = held[length:], bool(length)
+            if length:
+                held, self._gap, self._after_call = held[length:], [], True
         for source, call in find_calls(held, self._schemas, repair=turn_ended):
             if call:
                 self._add_call(source, call)

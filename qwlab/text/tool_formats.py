@@ -32,7 +32,7 @@ _FUNCTION = re.compile(r"<function=([^>\n]{1,200})>")
 _INSIDE = re.compile(r"(</parameter>\s*+|\A\s*+|(?<=\n))<parameter=([^>\n]{1,200})>|(\n<function=)|</function>")
 _NAMED = re.compile(r"[\s;]*+(?:([^\s{]++)[^\S\n]*+\n\s*+)?(?=\{)")
 _STRAY_CLOSE = re.compile(rf"\s*+{CLOSE}")
-_START = re.compile(rf'{_OPEN}(?=\s*+(?:<function=|\{{))|^(?=<function=|\{{\s*+"name")', re.MULTILINE)
+_START = re.compile(rf'{_OPEN}(?=\s*+(?:<function=|(\{{)))|^(?=<function=|(\{{)\s*+"name")', re.MULTILINE)
 _NEXT = rf"(?=\s*+(?:{_OPEN}|<function=|\Z))"
 _END = re.compile(rf"(</function>|</parameter>|\}})(?:\s*+({_CLOSE})|(?<!</parameter>){_NEXT})")
 _NO_PROSE = re.compile(_NEXT)
@@ -58,10 +58,12 @@ def call_starts(schemas: Schemas, *, tagged: bool, bare: bool) -> list[str]:
 
 def find_calls(text: str, schemas: Schemas, *, repair: bool) -> Iterator[tuple[str, Call | None]]:
     """All of a marked text in order: each call with its source, and the text between them with None."""
-    ends, position, effort = list(_END.finditer(text)), 0, PASSES * len(text)
+    position, effort, every_end = 0, PASSES * len(text), list(_END.finditer(text))
+    json_ends, xml_ends = [end for end in every_end if end[1] == "}"], [end for end in every_end if end[1] != "}"]
     for start in _START.finditer(text):
         if start.start() < position:
             continue
+        ends = json_ends if start[1] or start[2] else xml_ends
         first = bisect.bisect_left(ends, start.end(), key=lambda end: end.start())
         near = ends[first : first + ENDS_TRIED]
         if (effort := effort - sum(end.end() - start.end() for end in near)) < 0:

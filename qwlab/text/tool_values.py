@@ -69,7 +69,8 @@ def types_of(schema: Mapping[str, Any], variants: list[Variant], values: Mapping
 
 def schemas_of(schema: Mapping[str, Any], own: Any) -> list[Mapping[str, Any]]:
     """A parameter's `own` schema, then those that it refers to or is a union of."""
-    nodes, pending, followed = [], [own], set()
+    nodes: list[Mapping[str, Any]] = []
+    pending, followed = [own], set()
     while pending:
         if len(pending) + len(nodes) > MOST_NODES:
             return []

@@ -77,6 +77,7 @@ def test_ordinary_text_is_not_held_back():
         ("s", "null", "null"),
         ("s", '{"a": 1}', '{"a": 1}'),
         ("s", "a </parameter> b </tool_call> c", "a </parameter> b </tool_call> c"),
+        ("s", "{}</tool_call>" * 5, "{}</tool_call>" * 5),
         ("i", "7", 7),
         ("i", "007", 7),
         ("i", "7.0", 7),
@@ -118,6 +119,10 @@ def test_each_familys_calls_are_found(text, content, calls):
     assert parse(text) == ("", content, calls)
     assert parse(f"plan\n</think>\n\n{text}", thinking_open=True) == ("plan", content, calls)
     assert parse(text, tools=None) == ("", text, [])
+
+
+def test_blank_space_before_a_bare_call_is_framing():
+    assert parse(' \nrun\n{"i": 1}Done.') == ("", "Done.", [{"i": 1}])
 
 
 def test_calls_have_openais_shape():
