@@ -9,7 +9,7 @@ from typing import Any
 from qwlab.engine.reply.completion import Reply
 from qwlab.engine.request.parser import Request
 from qwlab.engine.runtime import Runtime
-from qwlab.errors import BudgetError, EngineError, QwlabError
+from qwlab.errors import BudgetError, EngineError, QwlabError, RequestError
 from qwlab.server.answers import Batch
 from qwlab.server.metrics import Metrics
 from qwlab.server.protocol import Query
@@ -23,6 +23,7 @@ SLICE = 65_536  # characters
 SURELY_SHORT_BYTES = 5  # up to here, tokenising it all costs about as much as a valid prompt
 MOST_CHARACTERS = 12
 ALWAYS_ALLOWED = 2**18  # characters
+MOST_BLANKS = 2**20  # in a row; they make one word, which takes seconds to tokenise and has few tokens
 
 
 def read_choices(runtime: Runtime, query: Query) -> list[Request]:
@@ -45,7 +46,8 @@ def count_tokens(runtime: Runtime, query: Query) -> int:
 
 
 def has_grammar(query: Query) -> bool:
-    return "json_schema" in query.options or query.options.get("tool_choice") not in (None, "none")
+    forced = query.options.get("tool_choice") not in (None, "none")
+    return forced or bool(query.options.keys() & {"json_schema", "choices", "regex"})
 
 
 def _conversation(messages: list[Any]) -> Hashable:
@@ -99,6 +101,9 @@ def _refuse_early(runtime: Runtime, text: str) -> None:
             f"The prompt has {len(text):,} characters. The longest sequence is {most:,} tokens, and the server reads "
             f"up to {limit:,} characters for it."
         )
+    starts = range(0, len(text) - MOST_BLANKS + 1, SLICE)
+    if any(text[start : start + MOST_BLANKS].isspace() for start in starts):
+        raise RequestError(f"The prompt has over {MOST_BLANKS:,} blank characters in a row.")
     if len(text.encode(errors="replace")) <= max(SURELY_SHORT_BYTES * most, SLICE):
         return
     for start in range(0, len(text), SLICE):

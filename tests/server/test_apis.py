@@ -149,6 +149,8 @@ def test_anthropics_options_mean_what_they_say(agentic):
     for choice in {"type": "tool", "name": "weather"}, {"type": "any", "disable_parallel_tool_use": True}:
         assert [block.input for block in reply(twice, tools=FOR_MESSAGES, tool_choice=choice).content] == [ARGUMENTS]
     assert reply(twice, tools=FOR_MESSAGES, tool_choice={"type": "none"}).content[0].type == "text"
+    assert reply("ue.", messages=[user("Hi"), {"role": "assistant", "content": "It is bl"}]).content[0].text == "ue."
+    assert agentic.worker.prompts[-1].endswith("It is bl")
     assert reply("a" * 200, messages=[user("x" * 3950)]).stop_reason == "model_context_window_exceeded"
     assert [model.max_input_tokens for model in agentic.claude.models.list()] == [4096]
 

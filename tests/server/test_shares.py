@@ -25,6 +25,7 @@ def oversized():
     yield CHAT, SMALL | {"tools": [{"name": "f", "description": WORDS}]}
     yield CHAT, {"messages": [user("Hi"), {"role": "assistant", "tool_calls": [{"name": "f", "arguments": WORDS}]}]}
     yield CHAT, {"messages": [user(BLANKS)]}
+    yield CHAT, {"messages": [user(BLANKS[:2_000_000] + "b")]}
     yield CHAT, {"messages": [user(WORDS[:3_000_000])]}
     yield CHAT, {"messages": [user("")] * 100_000}
     yield CHAT, {"messages": [user("")] * 20_000}
