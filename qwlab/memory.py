@@ -255,7 +255,10 @@ def _more_seats_and_snapshots(
 def _problem(plan: MemoryPlan, spec: ModelSpec, config: Config, ceiling: int) -> str | None:
     length = plan.max_sequence_length
     if length > spec.max_positions:
-        return f"MAX_SEQUENCE_LENGTH is {length:,}, but the model has only {spec.max_positions:,} positions. Lower it."
+        source = config.source("max_sequence_length")
+        where = {"argument": "", "environment": " in the environment"}.get(source, f" in {source}")
+        model = f"the model has only {spec.max_positions:,} positions"
+        return f"MAX_SEQUENCE_LENGTH is {length:,}, but {model}. Lower it{where}."
     if length > ceiling:
         return (
             f"MAX_SEQUENCE_LENGTH is {length:,}, but NUM_GPU_BLOCKS x BLOCK_SIZE is only {ceiling:,} tokens. "

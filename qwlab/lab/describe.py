@@ -1,8 +1,9 @@
-"""A reply or an engine in one line, for the terminal and the widgets."""
+"""A token, a reply or an engine in a few words, for the terminal and the widgets."""
 
 from qwlab.engine.engine import InferenceEngine
 from qwlab.engine.reply.completion import Completion
 from qwlab.report import GIB
+from qwlab.text.tokenizer import Tokenizer
 
 
 def describe_reply(reply: Completion) -> str:
@@ -20,6 +21,13 @@ def describe_engine(engine: InferenceEngine) -> str:
         f"{status.model} on {status.device} in {status.dtype}. "
         f"Memory: {memory.total_bytes / GIB:.2f} GiB set aside, {weights / GIB:.2f} GiB of it weights."
     )
+
+
+def spell(tokenizer: Tokenizer, token: int, before: bytes = b"") -> str:
+    """A token's text, with bytes that are no whole character as \\xe9. `before` is the start of an unfinished one."""
+    if not (tokenizer.available and tokenizer.has_text(token)):
+        return f"<{token}>"
+    return (before + tokenizer.token_bytes(token)).decode(errors="backslashreplace")
 
 
 def count(n: int, noun: str) -> str:

@@ -10,6 +10,7 @@ import pandas
 from qwlab.engine.engine import InferenceEngine
 from qwlab.engine.reply.completion import Completion
 from qwlab.errors import RequestError
+from qwlab.lab.describe import spell
 
 __all__ = ["replies_frame", "tokens_frame"]
 
@@ -41,4 +42,4 @@ def tokens_frame(engine: InferenceEngine, reply: Completion) -> pandas.DataFrame
 
 
 def token_text(engine: InferenceEngine, token: int) -> str:
-    return engine.tokenizer.decode([token]) if engine.tokenizer.available else str(token)
+    return spell(engine.tokenizer, token) if engine.tokenizer.available else str(token)

@@ -5,7 +5,6 @@ import os
 import random
 import re
 import statistics
-import sys
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -21,6 +20,7 @@ from qwlab.lab.bench.workloads import SAMPLED, USUAL, Workload, parse_workload
 from qwlab.lab.inside.runs import reading_of, run_all
 from qwlab.lab.stored import Conditions, Stored, Table
 from qwlab.probes import Probe
+from qwlab.progress import progress_stream
 from qwlab.report import GIB
 from qwlab.spec import ModelSpec
 from qwlab.step import ROUND
@@ -60,10 +60,11 @@ class Benchmark(Stored):
         return cls(Conditions.of(engine), setup, [], {})
 
     def collect(self, rows: Iterable[dict[str, Any]], output: Path | str | None) -> None:
-        """Take each row as it is measured: show it on standard error, and save all so far."""
+        """Take each row as it is measured: show it, and save all so far."""
         for row in rows:
             self.rows.append(row)
-            print(", ".join(f"{name} {row[name]}" for name in row if name != "runs"), file=sys.stderr, flush=True)
+            line = ", ".join(f"{name} {row[name]}" for name in row if name != "runs")
+            print(line, file=progress_stream(), flush=True)
             self.save_so_far(output)
 
     def headline(self) -> str:

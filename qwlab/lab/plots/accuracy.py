@@ -7,7 +7,7 @@ from qwlab.engine.engine import InferenceEngine
 from qwlab.engine.reply.completion import Completion
 from qwlab.lab.check import Check
 from qwlab.lab.frames import tokens_frame
-from qwlab.lab.plots.canvas import BLUE, ORANGE, draw_differences, frame, legend, series, whole_ticks
+from qwlab.lab.plots.canvas import BLUE, ORANGE, draw_differences, frame, legend, series, token_label, whole_ticks
 from qwlab.lab.stored import Conditions
 from qwlab.lab.studies import BatchStudy, Recall
 from qwlab.lab.thinking import ThinkingStudy
@@ -22,7 +22,7 @@ def plot_tokens(engine: InferenceEngine, reply: Completion, ax: Axes | None = No
     ax = frame(ax, Conditions.of(engine), "Probability of each token", "token of the reply", "probability")
     ax.bar(tokens.index, tokens.probability, 0.8 if len(tokens) < 200 else 1, color=BLUE)
     if len(tokens) <= LABELLED_TOKENS:
-        labels = [ascii(text.strip(" ") or text)[1:-1][:14] for text in tokens.text]  # the font lacks most scripts
+        labels = [token_label(text, 14) for text in tokens.text]
         ax.set_xticks(tokens.index, labels, rotation=60, ha="right", rotation_mode="anchor", parse_math=False)
         ax.tick_params(axis="x", labelsize="small")
         ax.set_xlabel("")

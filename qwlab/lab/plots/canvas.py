@@ -76,6 +76,11 @@ def number(value: float, _position: object = None) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
+def token_label(text: str, most: int) -> str:
+    """In ASCII, since the font lacks most scripts."""
+    return ascii(text.strip(" ") or text.replace(" ", "_"))[1:-1].replace("\\\\x", "\\x")[:most]
+
+
 def unit(size_bytes: float) -> tuple[int, str]:
     return (GIB, "GiB") if size_bytes >= GIB else (2**20, "MiB")
 

@@ -60,7 +60,7 @@ def plot_ops(profile: ContextProfile, ax: Axes | None = None) -> Axes:
     for place, (ms, limit_ms, share) in enumerate(zip(ops.ms, ops.limit_ms, ops["% of limit"], strict=True)):
         note, at = f"{number(ms)} ms, {share:.0f}% of the limit's speed", (max(ms, limit_ms), place)
         ax.annotate(note, at, (5, 0), textcoords="offset points", va="center", fontsize="small", color=GREY)
-    ax.set_yticks(places, ops.index.get_level_values("op"), parse_math=False)
+    ax.set_yticks(places, [op if op == layer else f"{layer}: {op}" for layer, op in ops.index], parse_math=False)
     ax.set(xlim=(0, ops.ms.max() * 1.6), ylim=(-0.6, len(ops) - 0.4))
     ax.xaxis.set_major_formatter(number)
     return legend(ax, 5)

@@ -12,11 +12,10 @@ from qwlab.engine.engine import InferenceEngine
 from qwlab.errors import RequestError
 from qwlab.lab.frames import token_text
 from qwlab.lab.inside import Directions, ExpertStudy, Patching, Sweep, expert_use
-from qwlab.lab.plots.canvas import BLUE, GREY, LAYERS, ORANGE, frame, legend, number, series, whole_ticks
+from qwlab.lab.plots.canvas import BLUE, GREY, LAYERS, ORANGE, frame, legend, number, series, token_label, whole_ticks
 from qwlab.lab.stored import Conditions
 from qwlab.probes import Reading
 
-LABELLED_POSITIONS, LABELLED_LAYERS = 16, 12
 LARGEST = {
     "logits": ("The model's logits", "largest logit"),
     "router": ("The routers' logits", "largest logit"),
@@ -30,6 +29,8 @@ SIZES = {
     "ffn": "what the feed-forward adds",
     "heads": "the heads' output",
 }
+LABELLED_POSITIONS = 16
+ROW_INCHES = 0.17  # of a layer whose cells have labels
 
 
 def _map(ax: Axes, table: np.ndarray, columns: Sequence[int], rows: Sequence[int], label: str, **style: Any) -> Axes:
@@ -71,20 +72,23 @@ def plot_reading(engine: InferenceEngine, reading: Reading, ax: Axes | None = No
         title, label = f"Size of {SIZES[reading.kind]}", "norm"
         table = np.linalg.norm(values.reshape(*values.shape[:2], -1), axis=-1)
         style = {"norm": LogNorm()} if table.max() > 100 * table.min() > 0 else {"vmin": 0}
-    ax = _map(frame(ax, source, title, "position", "layer"), table.T, reading.positions, layers, label, **style)
+    labelled = reading.kind == "lens" and len(table) <= LABELLED_POSITIONS
+    height = max(3.6, 1.4 + ROW_INCHES * len(layers)) if labelled else 3.6
+    ax = frame(ax, source, title, "position", "layer", height=height)
+    _map(ax, table.T, reading.positions, layers, label, **style)
     if len(table) > LABELLED_POSITIONS:
         return ax
 
     def text(token: int) -> str:
-        word = token_text(engine, token)
-        return ascii(word.strip(" ") or word.replace(" ", "_"))[1:-1][: 80 // len(table)]  # the font lacks most scripts
+        return token_label(token_text(engine, token), 80 // len(table))
 
     ax.set_xticks(range(len(table)), list(map(text, reading.tokens)), parse_math=False, fontsize="small")
     ax.set_xlabel("token read")
-    if reading.kind == "lens" and reading.ids is not None and len(layers) <= LABELLED_LAYERS:
+    if labelled and reading.ids is not None:
+        points = min(8.3, 0.85 * 72 * ax.bbox.height / ax.figure.dpi / len(layers))  # the caller's Axes may be low
         for at, token in np.ndenumerate(reading.ids[..., 0]):
             colour = "white" if table[at] > 0.55 else "black"
-            ax.annotate(text(int(token)), at, ha="center", va="center", color=colour, size="small", parse_math=False)  # type: ignore[arg-type]
+            ax.annotate(text(int(token)), at, ha="center", va="center", color=colour, size=points, parse_math=False)  # type: ignore[arg-type]
     return ax
 
 
@@ -125,18 +129,24 @@ def plot_directions(directions: Directions, ax: Axes | None = None) -> Axes:
     return legend(ax)
 
 
-def plot_sweep(sweep: Sweep, ax: Axes | None = None) -> Axes:
-    """The steered replies' effect and perplexity by strength: each reply, and the median."""
+def plot_sweep(sweep: Sweep, ax: Axes | None = None, *, names: tuple[str, str] | None = None) -> Axes:
+    """The steered replies' effect and perplexity by strength. `names` are the positive and the negative prompts'."""
     rows, title = sweep.to_frame(), f"Steering after layer {sweep.layer}"
-    ax = frame(ax, sweep.conditions, title, "strength", "")
+    positive, negative = names or ("the positive prompts", "the negative prompts")
+    ax = frame(ax, sweep.conditions, title, "strength", "", height=4.2)
     right = ax.twinx()
     right.spines["top"].set_visible(False)
-    sides = (ax, "effect", BLUE, "effect: 0 is negative, 1 positive"), (right, "perplexity", ORANGE, "perplexity")
-    for side, name, colour, label in sides:
+    for side, name, colour in ((ax, "effect", BLUE), (right, "perplexity", ORANGE)):
         side.plot(rows.strength, rows[name], ".", color=colour, alpha=0.35)
         side.plot(rows.groupby("strength")[name].median(), "o-", color=colour)
-        side.set_ylabel(label, color=colour)
+        side.set_ylabel(name, color=colour)
+        ax.plot([], [], "o-", color=colour, label=f"median {name}")
+    ax.plot([], [], ".", color=GREY, label="one reply")
+    for level, name, line in ((1, positive, "--"), (0, negative, ":")):
+        ax.axhline(level, color=BLUE, linestyle=line, linewidth=1, label=f"effect {level}: like {name}")
     right.set_ylim(0, None)
+    for entry in legend(ax, 2 if names is None else 3).get_legend().get_texts():  # type: ignore[union-attr]
+        entry.set_parse_math(False)
     return ax
 
 
@@ -149,7 +159,7 @@ def plot_patching(sweep: Patching, ax: Axes | None = None) -> Axes:
     style = {"cmap": "RdBu", "norm": CenteredNorm(halfrange=max(rows.recovered.abs().max(), 0.01))}
     _map(ax, table.to_numpy(), list(table), list(table.index), "recovered: 0 is corrupted, 1 is clean", **style)
     if across == "position" and len(table.columns) <= 2 * LABELLED_POSITIONS:
-        words = [ascii(word.strip(" ") or "_")[1:-1][:12] for word in rows.groupby("position").token.first()]
+        words = [token_label(word, 12) for word in rows.groupby("position").token.first()]
         ax.set_xticks(range(len(words)), words, parse_math=False, fontsize="small", rotation=90 * (len(words) > 10))
         ax.set_xlabel("token of the clean prompt")
     return ax

@@ -20,6 +20,7 @@ from typing import Any
 import psutil
 
 from qwlab.errors import EngineError, QwlabError
+from qwlab.progress import progress_stream
 from qwlab.step import Problem
 
 AFTER_ANSWER_S = 300.0  # how long the others may take once one rank has answered
@@ -122,7 +123,7 @@ class Processes:
                 if kind == "log":
                     logging.getLogger("qwlab").log(value[0], "%s", value[1])
                 elif kind == "text":
-                    print(value, end="", file=sys.stderr, flush=True)
+                    print(value, end="", file=progress_stream(), flush=True)
                 else:
                     answers[rank], refusal = (kind, value), value if kind == "refused" else refusal
                     deadline = min(deadline, time.monotonic() + (AFTER_REFUSAL_S if refusal else AFTER_ANSWER_S))
