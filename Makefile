@@ -8,8 +8,12 @@ READY := .venv/.installed
 run: $(READY)
 	$(BIN)/qwlab chat "What is a neural network? Answer briefly." --temperature 0 --max-new-tokens 128
 
+# A notebook that comes with outputs is untrusted, and would show no live widget after a reload. The server's root is
+# the clone, so that links to docs/ open.
 lab: $(READY)
-	$(BIN)/jupyter lab notebooks $(if $(filter 0,$(shell id -u)),--allow-root) $(ARGS)
+	$(BIN)/jupyter trust notebooks/[0-9][0-9]_*.ipynb
+	$(BIN)/jupyter lab --ServerApp.root_dir=. --ContentsManager.preferred_dir=notebooks \
+		$(if $(filter 0,$(shell id -u)),--allow-root) $(ARGS)
 
 test: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)

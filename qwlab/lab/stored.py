@@ -85,10 +85,16 @@ class Stored(Report):
     def records(self) -> Table:
         return next(value for value in vars(self).values() if isinstance(value, list))
 
+    def content(self) -> dict[str, Any]:
+        return asdict(self)
+
     def save(self, path: Path | str) -> None:
         """As JSON. A full disk or an interrupt leaves the old file as it was."""
-        content = {"version": self.version, "kind": type(self).__name__} | asdict(self)
-        text, target = json.dumps(content, indent=1) + "\n", Path(os.path.expanduser(path))
+        content = {"version": self.version, "kind": type(self).__name__} | self.content()
+        self._write(path, json.dumps(content, indent=1) + "\n")
+
+    def _write(self, path: Path | str, text: str) -> None:
+        target = Path(os.path.expanduser(path))
         partial = Path(f"{target.resolve()}.partial")
         try:
             if _is_stream(path):
@@ -122,7 +128,7 @@ class Stored(Report):
                 content = _upgrade(content)
             if content["kind"] != cls.__name__:
                 raise ConfigError(f"{path} holds a {content['kind']!s:.40}, not a {cls.__name__}.")
-            values = {field.name: content[field.name] for field in fields(cls)}
+            values = {field.name: content[field.name] for field in fields(cls) if field.name in content}
             return cls(**values | {"conditions": Conditions(**content["conditions"])})
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise ConfigError(f"{path} cannot be read as a {cls.__name__}: {error!r}") from None

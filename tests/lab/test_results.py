@@ -15,7 +15,7 @@ from qwlab.lab.check import run_check
 from qwlab.lab.context import ContextProfile, profile_context
 from qwlab.lab.drafting import compare_drafts
 from qwlab.lab.frames import replies_frame, tokens_frame
-from qwlab.lab.inside import compare_experts, find_directions, sweep_steering
+from qwlab.lab.inside import compare_experts, find_directions, sweep_patching, sweep_steering
 from qwlab.lab.ranks import answer, compare_answers
 from qwlab.lab.stored import Conditions
 from qwlab.lab.studies import compare_batches, find_fact
@@ -27,6 +27,7 @@ from qwlab.ops import TORCH
 from tests.lab.conftest import HOSTILE, HOSTILE_ID
 from tests.lab.test_drafting import FEATURES
 from tests.lab.test_thinking import TRIALS
+from tests.support.paths import DATA
 
 KINDS = {"context": ContextProfile, "watermarks": Recording, "footprint": Footprint}
 
@@ -169,6 +170,7 @@ def test_every_figure_can_be_drawn_and_names_its_model_and_machine(engine, tiny,
     arguments = {
         **dict.fromkeys(["experts", "masking"], [compare_experts(engine, {"$$": "abcd", "b": "1234"}, "$$", [0.5])]),
         "directions": [directions],
+        "patching": [sweep_patching(engine, "ab", "cb", "x", "y")],
         "sweep": [sweep_steering(engine, "Hi", directions, 0, [0, 1], samples=1, new_tokens=2)],
         "reading": [engine, engine.complete([HOSTILE_ID], max_new_tokens=0, probes="lens").probes["lens"]],
         **dict.fromkeys(["latency", "batching", "memory", "pool"], [load(recorded, "watermarks")]),
@@ -198,6 +200,12 @@ def test_every_figure_can_be_drawn_and_names_its_model_and_machine(engine, tiny,
         assert model.startswith("a$$b") and (name == "plan" or "(random weights)" in model)
         assert machine in (Conditions.of(engine).machine, "Computed, on no device")
         plt.close(figure)
+
+
+def test_every_op_has_a_row_with_a_name_of_its_own():
+    ax = plots.plot_ops(ContextProfile.load(DATA / "h100" / "context.json"))
+    names = [label.get_text() for label in ax.get_yticklabels()]
+    assert len(set(names)) == len(names) and "delta: linear 2,048 x 4,096" in names
 
 
 def test_the_figures_show_what_was_recorded(engine):

@@ -1,146 +1,24 @@
-"""The widgets' side in the kernel, with no browser."""
+"""The memory view, the planner and the profiler in the kernel, and what all widgets share."""
 
 import gc
 import json
-import math
-import random
+import time
 import weakref
 
 import pytest
 
-from qwlab import Config, EngineError, Piece, RequestError, plan
+from qwlab import Config, EngineError, InferenceEngine, RequestError, plan
+from qwlab.lab.context import ContextProfile, profile_context
 from qwlab.lab.watermarks import crowd
-from qwlab.text.parse import ReplyParser
-from qwlab.text.stream import TextStream
-from tests.lab.conftest import HOSTILE, HOSTILE_ID
-
-SAMPLED = {"temperature": 1.0, "seed": 3, "max_new_tokens": 40, "ignore_eos": True}
+from tests.support.engines import MINIATURE
+from tests.support.paths import DATA
 
 
-def after_steps(engine, monkeypatch, steps, action):
-    add = engine.trace.add
-
-    def counted(record):
-        add(record)
-        if engine.trace.count("step") == steps:
-            action()
-
-    monkeypatch.setattr(engine.trace, "add", counted)
-
-
-def test_a_chat_gives_the_engines_own_answers_and_remembers_them(widgets, engine):
-    chat = widgets.Chat(engine, "Be brief.", **SAMPLED)
-    chat.ask("One?").wait().ask("Two?").wait()
-    assert [message["role"] for message in chat.messages] == ["system", "user", "assistant", "user", "assistant"]
-    expected = engine.chat(chat.messages[:4], **SAMPLED)
-    assert chat.replies[1].tokens == expected.tokens and chat.replies[1].cached_tokens > 0
-    assert "".join(span.text for span in chat.turns[1]["spans"]) == expected.text
-    chat.clear()
-    assert (chat.messages, chat.turns) == ([{"role": "system", "content": "Be brief."}], [])
-
-
-def test_a_tokens_colour_and_alternatives_are_the_models(widgets, engine):
-    options = SAMPLED | {"logprobs": 3, "logit_bias": dict.fromkeys(range(97, 123), 30)}
-    chat = widgets.Chat(engine, **options).ask("Hi").wait()
-    expected = engine.chat(chat.messages[:1], **options)
-    spans = chat.turns[0]["spans"]
-    assert [span.probability for span in spans] == pytest.approx([*map(math.exp, expected.logprobs)], abs=1e-4)
-    assert [text for text, _ in spans[5].likeliest] == [*map(engine.tokenizer.decode, expected.top_logprobs[5])]
-
-
-def test_spans_follow_their_tokens_however_the_reply_is_cut(widgets, engine):
-    from qwlab.lab.widgets.spans import Spans
-
-    tokens = engine.tokenizer.encode("<think>\nthink\n\n龘\n</think>\n\nthen <")
-    for seed in range(20):
-        draw, spans, cutter, done = random.Random(seed), [], Spans(engine.tokenizer), 0
-        text, parser = TextStream(engine.tokenizer), ReplyParser(thinking_open=False)
-        while done < len(tokens):
-            places = range(done, done := min(done + draw.randint(1, 4), len(tokens)))
-            new = [tokens[place] for place in places]
-            reasoning, content = parser.push(text.extend(new))
-            spans += cutter.add(Piece(content, reasoning, new, None, [-0.01 * p for p in places], [{}] * len(new)))
-        letters = [(span.text, span.thinking, round(-100 * math.log(span.probability))) for span in spans]
-        assert "".join(letter for letter, thinking, _ in letters if thinking) == "think\n\n龘"
-        assert letters[0] == ("t", True, 2) and letters[7] == ("龘", True, 9 + 10 + 11)
-        assert letters[8:10] == [("t", False, 16), ("h", False, 17)]
-
-
-def test_stop_works_in_the_middle_of_a_prompt(widgets, engine, monkeypatch):
-    chat = widgets.Chat(engine)
-    after_steps(engine, monkeypatch, 2, chat.stop)
-    (reply,) = chat.ask("a" * 900).wait().replies
-    assert (reply.finish_reason, reply.tokens, engine.trace.count("step")) == ("abort", [], 2)
-
-
-def test_a_real_kernel_hears_stop_during_a_reply_and_keeps_it_out_of_other_cells(widgets, tiny, tmp_path):
-    kernel, client = pytest.importorskip("jupyter_client.manager").start_new_kernel(cwd=str(tmp_path))
-
-    def run(code):
-        """All that the cell shows."""
-        messages = []
-        assert client.execute_interactive(code, output_hook=messages.append, timeout=120)["content"]["status"] == "ok"
-        shown = [each["content"] for each in messages if each["msg_type"] in ("stream", "display_data")]
-        return "".join(content.get("text") or str(content["data"]) for content in shown)
-
-    try:
-        run(f"""import time
-from qwlab import Config, InferenceEngine
-from qwlab.lab import widgets
-engine = InferenceEngine(Config(env_file=False, model_path={str(tiny)!r}, device="cpu")).initialize()
-chat = widgets.Chat(engine, max_new_tokens=10_000, logit_bias={{{HOSTILE_ID}: 100}})""")
-        comm_id = run("print(end=chat.model_id)")
-
-        def click(**content):
-            message = {"comm_id": comm_id, "data": {"method": "custom", "content": content}}
-            client.shell_channel.send(client.session.msg("comm_msg", message))
-
-        click(type="ask", question="Hi")
-        busy = "while engine.trace.count('step') < 5: time.sleep(0.01)\nprint(end=str(engine.status().running))"
-        assert run(busy) == "1"
-        click(type="stop")
-        steps = int(run("print(engine.trace.count('step'))"))
-        reason, last = run("print(chat.wait().replies[0].finish_reason, engine.trace.count('step'))").split()
-        assert reason == "abort" and int(last) <= steps + 2
-    finally:
-        client.stop_channels()
-        kernel.shutdown_kernel(now=True)
-
-
-def test_the_token_that_a_stop_overtakes_is_shown_too(widgets, engine, monkeypatch):
-    chat = widgets.Chat(engine, logit_bias={HOSTILE_ID: 100})
-    after_steps(engine, monkeypatch, 3, chat.stop)
-    (turn,) = chat.ask("Hi").wait().turns
-    assert [(span.text, len(span.likeliest)) for span in turn["spans"]] == [(HOSTILE, 5)] * 3
-
-
-def test_a_mistake_shows_in_the_chat_and_costs_it_nothing(widgets, engine):
-    with pytest.raises(RequestError, match="did you mean temperature"):
-        widgets.Chat(engine, temprature=1)
-    chat = widgets.Chat(engine, max_new_tokens=2)
-    for question, cause in (("a" * 5000, "do not fit"), ("\ud83d", "surrogate")):
-        (turn,) = chat.ask(question).wait().turns
-        assert turn["failed"] and cause in turn["status"] and not chat.messages
-        json.dumps(turn, ensure_ascii=False).encode()
-    (turn,) = chat.ask("Hi").wait().turns
-    assert not turn["failed"] and len(chat.messages) == 2
-    engine.close()
-    assert "is closed" in chat.ask("Hi").wait().turns[-1]["status"]
-    engine.initialize()
-    chat.close()
-    with pytest.raises(EngineError, match="Make a new one"):
-        chat.ask("Hi")
-
-
-def test_a_reply_is_sent_once_in_few_messages(widgets, engine, monkeypatch):
-    monkeypatch.setattr("qwlab.lab.widgets.chat.FRAME_S", 0.02)
-    chat, sent = widgets.Chat(engine, logit_bias={HOSTILE_ID: 100}, max_new_tokens=60), []
-    chat.observe(lambda change: sent.append(change.new), "news")
-    chat.ask("Hi").wait()
-    spans = [span for news in sent for span in news["spans"]]
-    assert spans and spans == chat.turns[0]["spans"][: len(spans)]
-    text, page = chat._static()
-    assert HOSTILE in text and "<script" not in page and "&lt;b&gt;bold" in page
+def wait_for(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
 
 
 def test_the_memory_view_shows_what_the_trace_holds(widgets, engine):
@@ -157,11 +35,47 @@ def test_the_memory_view_shows_what_the_trace_holds(widgets, engine):
     assert sum(size for *_, size in view.frame["devices"][0]["parts"]) == device.total_bytes
 
 
-def test_the_memory_view_ends_with_its_engine(widgets, engine):
-    view = widgets.MemoryView(engine)
+def test_the_memory_views_counts_are_those_of_its_marks(widgets, engine):
+    view, preemptions = widgets.MemoryView(engine), 0
+    for seed in (0, 1):
+        engine.trace.clear()
+        engine.batch(crowd(engine, seed=seed), progress=False)
+        preemptions += engine.trace.count("preempt")
+        wait_for(lambda: view._step_s == engine.trace.steps[-1].time_s)
+    view.close()
+    assert view.frame["preempt"] == sum(point[3] for point in view.frame["points"]) == preemptions
+
+
+def test_widgets_go_on_with_the_engine_that_takes_their_variable(widgets, engine, monkeypatch):
+    variables = {"engine": engine}
+    monkeypatch.setattr("qwlab.lab.widgets.base._variables", lambda: variables)
+    chat, view = widgets.Chat(engine, max_new_tokens=3).ask("One").wait(), widgets.MemoryView(engine)
+    profiler, inspector = widgets.Profiler(engine, [64]), widgets.Inspector(engine, "def f(").wait()
     engine.close()
-    assert view._idle.wait(60) and view.frame["closed"]
+    wait_for(lambda: view.frame.get("closed"))
+    assert "is closed" in profiler.run().wait().progress["status"]
+    with InferenceEngine(Config(env_file=False, model_path=MINIATURE, device="cpu")) as variables["engine"]:
+        with pytest.raises(RequestError, match="miniature is loaded"):
+            chat.branch(0, "x")
+        assert len(chat.ask("Two").wait().replies) == 2 and [turn["plain"] for turn in chat.turns] == [True, False]
+        assert profiler.latest().conditions.model == "miniature"
+        assert len(inspector.select(0).wait().grid["cells"]) == 4
+        wait_for(lambda: not view.frame.get("closed") and view.source.startswith("miniature"))
     engine.initialize()
+
+
+def test_the_planner_opens_on_the_plan_of_the_settings(widgets, tmp_path):
+    from qwlab.lab.synthetic.presets import PRESETS
+
+    (tmp_path / "config.json").write_text(json.dumps(PRESETS["Qwen3.5-35B-A3B-GPTQ-Int4"]))
+    (tmp_path / ".env").write_text(f"MODEL_PATH={tmp_path}\nCUDA_VISIBLE_DEVICES=2,3\nNUM_GPU_BLOCKS=9000\n")
+    config = Config(env_file=tmp_path / ".env")
+    planner = widgets.Planner(config)
+    assert planner.plan == plan(config) and planner.choices["tensor_parallel_size"] == 2
+    for change in ({"max_sequence_length": 250_000}, {"max_gpu_memory_gb": 8, "max_num_seqs": 8, "speculation": "mtp"}):
+        planner.choices = planner.choices | change | {"max_sequence_length": change.get("max_sequence_length")}
+        advised = {word.lower().strip(",.") for word in planner.verdict["headline"].split() if word.count("_") > 1}
+        assert advised and advised <= set(planner.stops)
 
 
 def test_the_planner_agrees_with_the_plan_of_the_published_config(widgets, real_configs):
@@ -177,8 +91,8 @@ def test_the_planner_agrees_with_the_plan_of_the_published_config(widgets, real_
 
 def test_the_planner_says_why_it_has_no_plan(widgets, tmp_path):
     planner = widgets.Planner(Config(env_file=False, model_path=tmp_path))
-    assert planner.plan is None and "config.json" in planner.verdict["headline"]
-    planner.choices = planner.choices | {"model_path": "Qwen/Qwen3-0.6B"}
+    assert planner.plan is None and f"{tmp_path} has no" in planner.verdict["headline"]
+    planner.choices = planner.choices | {"model_path": "Qwen/Qwen3-0.6B", "max_sequence_length": 200_000}
     assert "only 40,960 positions" in planner.verdict["headline"]
 
 
@@ -191,15 +105,60 @@ def test_a_stopped_profile_keeps_its_finished_lengths(widgets, engine):
     assert max(step.context for step in engine.trace.steps) <= 256
 
 
+def test_the_latest_profile_is_not_made_twice(widgets, engine):
+    profiler = widgets.Profiler(engine, [64])
+    first = profiler.run().latest()
+    assert profiler.latest() is first and profiler.profiles == [first]
+    assert widgets.Profiler(engine, [64]).latest().lengths[0]["length"] == 64
+    with pytest.raises(EngineError, match="Give a list"):
+        profiler.lengths, profiler.profile = [], None
+        profiler.latest()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_is_profiled_cold_on_its_own_tokens(widgets, engine, tmp_path, monkeypatch, encoding):
+    text, prompts, create = "café\n" * 25, [], engine.create_sequence
+    (tmp_path / "my.txt").write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    monkeypatch.setattr(engine, "create_sequence", lambda prompt: create(prompts.append(list(prompt)) or prompt))
+    h100 = ContextProfile.load(DATA / "h100" / "context.json")
+    profiler = widgets.Profiler(engine, [64, 150], file=tmp_path / "my.txt", compare=h100)
+    profile = profiler.latest()
+    assert prompts[3][4:] == prompts[-1][4:] == list(text.encode())[4:]
+    assert sum(chunk["tokens"] for chunk in profile.chunks) == 64 + 150
+    assert [run.prompt for run in profiler.profiles] == ["random tokens", "my.txt"] and len(profiler.runs) == 2
+
+
+def test_a_text_that_cannot_be_profiled_says_why(widgets, engine, tmp_path):
+    for given, cause in (({"text": "short"}, "has 5 tokens"), ({"file": tmp_path / "absent"}, "Cannot read")):
+        with pytest.raises(RequestError, match=cause):
+            widgets.Profiler(engine, **given)
+    with pytest.raises(RequestError, match="only 40 tokens"):
+        profile_context(engine, [64], text="a" * 40)
+
+
+def test_a_trace_has_every_step_and_op_in_slices_that_nest(tmp_path):
+    profile = ContextProfile.load(DATA / "h100" / "context.json")
+    profile.save_trace(tmp_path / "trace.json")
+    events = [event for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"] if event["ph"] == "X"]
+    last, open_ends = max(event["tid"] for event in events), {}
+    for event in events:
+        ends = open_ends[event["tid"]] = [end for end in open_ends.get(event["tid"], []) if end > event["ts"]]
+        assert not ends or event["ts"] + event["dur"] <= ends[-1]
+        ends.append(event["ts"] + event["dur"])
+    attend = sum(event["dur"] for event in events if event["name"] == "attend")
+    assert attend == pytest.approx(1000 * profile.by_op().ms["attention", "attend"], rel=1e-4)
+    assert sum(event["tid"] < last for event in events) == len(profile.chunks)
+
+
 def test_closed_widgets_are_freed(widgets, engine):
     import ipywidgets
 
     before = set(ipywidgets.widgets.widget._instances)
     made = [widgets.Chat(engine, max_new_tokens=2).ask("Hi").wait(), widgets.MemoryView(engine)]
-    made += [widgets.Planner(Config(env_file=False)), widgets.Profiler(engine)]
+    made += [widgets.Planner(Config(env_file=False)), widgets.Profiler(engine), widgets.Inspector(engine, made[0])]
     references = list(map(weakref.ref, made))
     del made
     widgets.close_all()
     gc.collect()
-    assert [reference() for reference in references] == [None] * 4
+    assert [reference() for reference in references] == [None] * 5
     assert set(ipywidgets.widgets.widget._instances) == before

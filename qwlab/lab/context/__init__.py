@@ -4,11 +4,13 @@ Each length runs once as an ordinary request. The longest then runs again with a
 stays usable, but other requests at the same time would be counted in.
 """
 
+import json
 import random
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from qwlab.checks import whole
@@ -17,12 +19,15 @@ from qwlab.engine.trace import StepRecord
 from qwlab.errors import RequestError
 from qwlab.lab.bench.costs import Limits
 from qwlab.lab.context.op_clock import time_ops
+from qwlab.lab.context.timeline import trace_events
 from qwlab.lab.stored import Conditions, Stored, Table
 
 __all__ = ["ContextProfile", "profile_context"]
 
 NEW_TOKENS = 32
 QUESTION_TOKENS = 16  # at the end of a prompt, changed for the run that reuses the rest
+SALT_TOKENS = 4  # at the start of a text, drawn at random so that no run finds it in the prefix cache
+SHORTEST = 2 * QUESTION_TOKENS
 
 Progress = Callable[[str, int, int], None]
 
@@ -36,6 +41,10 @@ class ContextProfile(Stored):
     lengths: Table
     chunks: Table  # length, context (after the chunk), tokens, ms
     ops: Table  # of the longest prompt: context, tokens, layer, op, calls, ms, limit_ms
+    prompt: str = "random tokens"
+
+    def headline(self) -> str:
+        return f"{self.conditions.line}.\nPrompts: {self.prompt}."
 
     def by_op(self) -> Any:
         """A DataFrame of each op's total over the longest prompt, the slowest first."""
@@ -50,6 +59,13 @@ class ContextProfile(Stored):
         layers = ops.pivot_table("ms", "context", "layer", "sum", fill_value=0)
         return layers.assign(limit=ops.groupby("context").limit_ms.sum())
 
+    def trace_json(self) -> str:
+        return json.dumps({"traceEvents": trace_events(self.conditions.line, self.chunks, self.ops)})
+
+    def save_trace(self, path: Path | str) -> None:
+        """The steps and the ops as a timeline, for Perfetto."""
+        self._write(path, self.trace_json())
+
     def _ops_frame(self) -> Any:
         import pandas
 
@@ -61,23 +77,34 @@ class ContextProfile(Stored):
 
 
 def profile_context(
-    engine: InferenceEngine, lengths: Iterable[int], *, ops: bool | None = None, progress: Progress | None = None
+    engine: InferenceEngine,
+    lengths: Iterable[int],
+    *,
+    text: str | None = None,
+    name: str | None = None,
+    ops: bool | None = None,
+    progress: Progress | None = None,
 ) -> ContextProfile:
-    """Time a random prompt of each length. `progress(stage, tokens read, length)` is called after each step.
+    """Time a prompt of each length: random ids, or the start of `text`, which the profile records by its `name`.
 
-    Ops can be timed only with one rank, and by default then are.
-    An interrupt carries what was finished as its `profile`.
+    `progress(stage, tokens read, length)` is called after each step. Ops can be timed only with one rank, and by
+    default then are. An interrupt or an error carries what was finished as its `profile`.
     """
-    lengths = check_lengths(engine, lengths)
+    ids = None if text is None else text_ids(engine, text)
+    lengths = check_lengths(engine, lengths, len(ids) if ids else None)
     tell = progress or (lambda *_: None)
     ops = len(engine.memory().devices) == 1 if ops is None else ops
     limits = Limits.of(engine) if ops else Limits(0.0, 0.0)
-    profile = ContextProfile(Conditions.of(engine), *limits, [], [], [])
+    profile = ContextProfile(Conditions.of(engine), *limits, [], [], [], (name or "a text") if ids else "random tokens")
     draw = partial(random.Random().choices, range(engine.model.spec.vocab_size))
+
+    def unseen_prompt(length: int) -> list[int]:
+        return draw(k=SALT_TOKENS) + ids[SALT_TOKENS:length] if ids else draw(k=length)
+
     try:
         _run(engine, draw(k=QUESTION_TOKENS), 2, partial(tell, "Warming up"))
         for length in lengths:
-            prompt = draw(k=length)
+            prompt = unseen_prompt(length)
             first, decode, chunks = _run(engine, prompt, NEW_TOKENS, partial(tell, f"Reading {length:,} tokens"))
             prompt[-QUESTION_TOKENS:] = draw(k=QUESTION_TOKENS)
             again, _, rest = _run(engine, prompt, 1, partial(tell, f"Reusing {length:,} tokens"))
@@ -97,17 +124,25 @@ def profile_context(
             )
         if ops:
             stage = partial(tell, f"Timing each op at {lengths[-1]:,} tokens")
-            profile.ops.extend(time_ops(engine, limits, lambda: _run(engine, draw(k=lengths[-1]), 1, stage)))
-    except KeyboardInterrupt as interrupt:
-        interrupt.profile = profile  # type: ignore[attr-defined]
+            profile.ops.extend(time_ops(engine, limits, lambda: _run(engine, unseen_prompt(lengths[-1]), 1, stage)))
+    except (KeyboardInterrupt, Exception) as error:
+        vars(error)["profile"] = profile
         raise
     return profile
 
 
-def check_lengths(engine: InferenceEngine, lengths: Iterable[int]) -> list[int]:
+def text_ids(engine: InferenceEngine, text: str) -> list[int]:
+    if len(ids := engine.tokenizer.encode(text)) < SHORTEST:
+        raise RequestError(f"The text has {len(ids)} tokens, and a profile needs {SHORTEST} or more.")
+    return ids
+
+
+def check_lengths(engine: InferenceEngine, lengths: Iterable[int], text_tokens: int | None = None) -> list[int]:
     if isinstance(lengths, str) or not isinstance(lengths, Iterable) or not (lengths := list(lengths)):
         raise RequestError("Give a list of prompt lengths, such as [8_192, 200_000].")
-    lengths = sorted({whole("A length", length, 2 * QUESTION_TOKENS) for length in lengths})
+    lengths = sorted({whole("A length", length, SHORTEST) for length in lengths})
+    if text_tokens is not None and lengths[-1] > text_tokens:
+        raise RequestError(f"A length is {lengths[-1]:,}, but the text has only {text_tokens:,} tokens.")
     engine.runtime.parser.check_length(lengths[-1], NEW_TOKENS)
     return lengths
 

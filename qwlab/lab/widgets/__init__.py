@@ -2,8 +2,9 @@
 
 from qwlab.lab.widgets.base import close_all
 from qwlab.lab.widgets.chat import Chat
+from qwlab.lab.widgets.inspector import Inspector
 from qwlab.lab.widgets.memory import MemoryView
 from qwlab.lab.widgets.planner import Planner
 from qwlab.lab.widgets.profiler import Profiler
 
-__all__ = ["Chat", "MemoryView", "Planner", "Profiler", "close_all"]
+__all__ = ["Chat", "Inspector", "MemoryView", "Planner", "Profiler", "close_all"]

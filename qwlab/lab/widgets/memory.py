@@ -11,8 +11,7 @@ import traitlets
 from qwlab.engine.engine import InferenceEngine
 from qwlab.errors import EngineError
 from qwlab.lab.plots.canvas import memory_parts
-from qwlab.lab.stored import Conditions
-from qwlab.lab.widgets.base import AS_TEXT, Widget, static
+from qwlab.lab.widgets.base import AS_TEXT, EngineWidget, static
 from qwlab.report import GIB
 
 FRAME_S = 0.2
@@ -20,30 +19,32 @@ POINTS, POINT_S = 300, 0.1  # the plot keeps this many, and joins steps until th
 MAP_CELLS = 512
 
 
-class MemoryView(Widget):
-    """It takes no lock, so it never holds a step up, and it moves while a cell blocks. It ends when the engine does."""
+class MemoryView(EngineWidget):
+    """It takes no lock, so it never holds a step up, and it moves while a cell blocks."""
 
     _esm = static("dom.js", "chart.js", "memory.js")
-    source = traitlets.Unicode().tag(sync=True)
     frame: Any = traitlets.Dict().tag(**AS_TEXT)
 
     def __init__(self, engine: InferenceEngine) -> None:
-        self.engine, self._memory = engine, engine.memory()
-        self._points: deque[list[float]] = deque([[0, 0, 0, 0, 0]], POINTS)  # seconds, two shares, and two counts
-        self._step_s = self._event_s = 0.0
-        super().__init__(source=Conditions.of(engine).line)
+        super().__init__(engine)
+        self._engine_changed()
         self.frame = self._read()
         self._start(self._watch)
 
+    def _engine_changed(self) -> None:
+        self._points: deque[list[float]] = deque([[0, 0, 0, 0, 0]], POINTS)  # seconds, two shares, and two counts
+        self._step_s = self._event_s = 0.0
+
     def _watch(self) -> None:
-        try:
-            while not self._stopping.wait(FRAME_S):
+        last = False
+        while not last:
+            last, engine = self._stopping.wait(FRAME_S), self.engine
+            try:
                 self.frame = self._read()  # sent only if it differs
-            self.frame = self._read()
-        except (EngineError, AttributeError):  # the second, if the worker is emptied in the middle of a reading
-            if self.engine.status().state == "ready":
-                raise
-            self.frame = self.frame | {"closed": True}
+            except (EngineError, AttributeError):  # the second, if the worker is emptied in the middle of a reading
+                if engine.status().state == "ready" and not self.frame.get("closed"):
+                    raise
+                self.frame = self.frame | {"closed": True}
 
     def _read(self) -> dict[str, Any]:
         engine = self.engine
@@ -61,7 +62,9 @@ class MemoryView(Widget):
             "map": "".join(map(str, pool.survey(stride))),
             "stride": stride,
             **{name: getattr(status, name) for name in ("running", "waiting", "admitting")},
-            **{kind: engine.trace.count(kind) for kind in ("preempt", "evict")},
+            # Of the stretch that is drawn. The trace's own counts start again when it is cleared.
+            "preempt": sum(point[3] for point in list(self._points)[1:]),
+            "evict": sum(point[4] for point in list(self._points)[1:]),
         }
 
     def _follow_trace(self) -> None:

@@ -40,10 +40,10 @@ function poolMap({ map, stride, devices }) {
 
 function render({ model, el: host }) {
   const body = el("div", { class: "stack" });
-  host.append(panel("memory", "Memory", model.get("source"), body));
+  host.append(panel("memory", "Memory", model, body));
   return followWithWidth(model, ["frame"], body, (width) => {
     const frame = JSON.parse(model.get("frame"));
-    if (frame.closed) return body.replaceChildren("The engine is closed, and has given its memory back.");
+    if (frame.closed) return body.replaceChildren("The engine is closed, and has given its memory back. This view goes on when it is loaded again.");
     if (!frame.devices) return;
     const queue = `Sequences: ${frame.running} running, ${frame.waiting} waiting${frame.admitting ? "" : ", admission stopped"}`;
     const devices = frame.devices.flatMap((device) => [
@@ -55,4 +55,4 @@ function render({ model, el: host }) {
   });
 }
 
-export default { render };
+export default { initialize, render };

@@ -1,35 +1,41 @@
 function render({ model, el: host }) {
   const [stops, inputs] = [model.get("stops"), {}];
   const set = (name, value) => choose(model, "choices", name, value);
+  const setting = (name) => el("code", { class: "quiet" }, name.toUpperCase()); // the plan's advice uses these names
   const menu = (name, label) => {
-    const input = el("select", { onchange: () => set(name, input.value) }, stops[name].map((value) => el("option", {}, value)));
+    const input = el("select", { "aria-label": label, onchange: () => set(name, input.value) }, stops[name].map((value) => el("option", {}, value)));
     inputs[name] = (value) => (input.value = value);
-    return field(label, input);
+    return el("label", { class: "field" }, el("span", { class: "quiet" }, label), input, setting(name));
   };
-  const slider = (name, label, unit) => {
+  const slider = (name, label, unit, unset) => {
+    if (!stops[name]) return null;
     const shown = el("span");
     const input = el("input", { type: "range", max: stops[name].length - 1, "aria-label": label });
     input.oninput = () => set(name, stops[name][input.value]);
     inputs[name] = (value) => {
-      input.value = stops[name].findLastIndex((stop) => stop <= value);
-      shown.textContent = `${value.toLocaleString("en-US")} ${unit}`;
+      input.value = stops[name].findLastIndex((stop) => (value == null ? true : stop != null && stop <= value));
+      shown.textContent = value == null ? unset : `${value.toLocaleString("en-US")} ${unit}`;
     };
-    return el("label", { class: "field wide" }, el("span", {}, el("span", { class: "quiet" }, `${label}: `), shown), input);
+    return el("label", { class: "field" }, el("span", {}, el("span", { class: "quiet" }, `${label}: `), shown), input, setting(name));
   };
   const [result, settings] = [el("div", { class: "stack" }), el("pre")];
   host.append(
     panel(
       "planner",
       "Will it fit?",
-      "Computed from the model's config.json, with no GPU",
-      el("div", { class: "controls" }, menu("model_path", "Model"), menu("quantize", "Quantise at load")),
+      model,
+      el("div", { class: "controls" }, menu("model_path", "Model"), menu("quantize", "Quantise at load"), menu("speculation", "Speculation")),
       el(
         "div",
-        { class: "controls" },
+        { class: "sliders" },
         slider("tensor_parallel_size", "Cards", ""),
-        slider("max_gpu_memory_gb", "Each has", "GiB"),
-        slider("max_sequence_length", "Context", "tokens"),
-        slider("max_num_seqs", "Batch", "at a time"),
+        slider("max_gpu_memory_gb", "Each has", "GiB", "no limit"),
+        slider("safety_margin_gb", "Margin", "GiB"),
+        slider("max_sequence_length", "Context", "tokens", "what fits"),
+        slider("max_num_seqs", "Batch", "at a time", "what fits"),
+        slider("num_gpu_blocks", "Pool", "pages at most", "what fits"),
+        slider("max_num_batched_tokens", "Step", "tokens", "automatic"),
+        slider("max_snapshots", "Snapshots", "", "automatic"),
       ),
       result,
       el("details", {}, el("summary", {}, "As lines for .env"), settings),
@@ -38,7 +44,7 @@ function render({ model, el: host }) {
   follow(model, ["choices"], () => {
     const choices = Object.entries(model.get("choices"));
     for (const [name, value] of choices) inputs[name]?.(value);
-    settings.textContent = choices.map(([name, value]) => `${name.toUpperCase()}=${value}`).join("\n");
+    settings.textContent = choices.map(([name, value]) => `${name.toUpperCase()}=${value ?? ""}`).join("\n");
   });
   follow(model, ["verdict"], () => {
     const verdict = model.get("verdict");
@@ -47,4 +53,4 @@ function render({ model, el: host }) {
   });
 }
 
-export default { render };
+export default { initialize, render };
