@@ -1,4 +1,4 @@
-"""The notebooks run from top to bottom, and their saved copies read well with no kernel."""
+"""The notebooks run as a user runs them, and their saved copies read well with no kernel."""
 
 import re
 from pathlib import Path
@@ -7,11 +7,12 @@ import pytest
 import torch
 
 from qwlab.lab.tiny import make_tiny
-from qwlab.settings import SETTINGS
 from tests.support import interpreter
+from tests.support.clone import copy_clone
 from tests.support.paths import ROOT
 
 FOLDER = ROOT / "notebooks"
+SLOW = ("swap_each(", "run_check(", "compare_drafts(", "find_fact(")  # they keep no state, so they run only once
 each_notebook = pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
 
 
@@ -28,24 +29,44 @@ def figures(notebook):
     return sum("image/png" in output.get("data", {}) for output in outputs(notebook))
 
 
+def suggestions(notebook):
+    """The code of "Things to try", in which every paragraph but the first introduces a block."""
+    heading, _, *parts = notebook.cells[-1].source.split("\n\n", 2)
+    blocks = re.findall(r"(?s)\n\n```python\n(.*?)\n```", parts[0])
+    assert heading == "## Things to try" and len(re.sub(r"(?s)\n\n```.*?\n```", "", parts[0]).split("\n\n")) == len(
+        blocks
+    )
+    return blocks
+
+
 @pytest.mark.jupyter
 @each_notebook
-def test_a_notebook_runs_from_top_to_bottom(path, tiny, tmp_path, monkeypatch):
+def test_a_notebook_runs_with_each_cell_twice_and_then_its_suggestions(path, tiny, tmp_path, monkeypatch):
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
-    for name in [setting.name.upper() for setting in SETTINGS] + ["MPLBACKEND", "TRITON_INTERPRET"]:
+    for name in ("MPLBACKEND", "TRITON_INTERPRET", "TQDM_DISABLE"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("MODEL_PATH", str(tiny))
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    # The same layout as a clone's, less any .env that this one has.
-    (tmp_path / "data").symlink_to(FOLDER.parent / "data")
-    (tmp_path / "notebooks").mkdir()
+    copy_clone(tmp_path, tiny, monkeypatch)
     notebook = nbformat.read(path, 4)
-    saved = figures(notebook)
+    saved, originals, cells = figures(notebook), notebook.cells, []
+    for cell in originals:
+        cells.append(cell)
+        if cell.cell_type == "code" and not any(name in cell.source for name in SLOW):
+            cells.append(nbformat.v4.new_code_cell(cell.source))
     if path.stem == "07_kernels" and not torch.cuda.is_available():  # after its settings, which turn the interpreter on
-        source = Path(interpreter.__file__).read_text() + "hasten_interpreter()"
-        notebook.cells.insert(2, nbformat.v4.new_code_cell(source))
+        cells.insert(2, nbformat.v4.new_code_cell(Path(interpreter.__file__).read_text() + "hasten_interpreter()"))
+    notebook.cells = cells + [nbformat.v4.new_code_cell(block) for block in suggestions(notebook)]
     nbclient.execute(notebook, cwd=tmp_path / "notebooks", timeout=600)
+    assert [output.text for output in outputs(notebook) if output.get("name") == "stderr"] == []
+    notebook.cells = originals
     assert figures(notebook) == saved > 0
+
+
+@each_notebook
+def test_a_notebooks_links_lead_to_files(path):
+    notebook = pytest.importorskip("nbformat").read(path, 4)
+    text = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "markdown")
+    assert [link for link in re.findall(r"\]\(([^)#]+)", text) if not (FOLDER / link).is_file()] == []
+    assert suggestions(notebook)
 
 
 @each_notebook
