@@ -5,6 +5,7 @@ import time
 from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from itertools import islice
 
 from qwlab.cache.key import CacheKey
 from qwlab.cache.manager import CacheManager
@@ -118,7 +119,7 @@ class Scheduler:
             tokens += end - run.scheduled
             short_chunks -= 1 + bisect_right(run.snapshot_lengths, end)
             rows[run] = self._row(run, run.sequence.tokens[run.scheduled : end])
-            self._rest_due = self._has_graphs and run.prompt_end - end >= self._step_tokens
+            self._rest_due = run.prompt_end - end >= self._step_tokens
         return tokens
 
     def _has_page(self, run: Run) -> bool:
@@ -142,8 +143,12 @@ class Scheduler:
             self._note("low_watermark", f"admission resumes at {occupancy:.0%}")
 
     def _admit(self, remote: bool | None, longest: int | None = None) -> Run | None:
+        """The first in the queue or, with `longest`, the first near its front that has no more than this to read."""
         self._check_watermarks()
         run = next(iter(self.waiting), None)
+        if longest is not None:
+            front = islice(self.waiting, MAX_PROMPT_ROWS)
+            run = next((run for run in front if len(run.sequence.tokens) - run.sequence.cache.length <= longest), None)
         if not self._seats and self._advice and len(self.waiting) >= len(self.running) / 2:
             logging.getLogger("qwlab").warning(
                 "%d requests are waiting for a seat. %s", len(self.waiting), self._advice
@@ -152,8 +157,6 @@ class Scheduler:
         if run is None or run is self._refused or self.paused or not self._seats or remote not in (None, run.remote):
             return None
         entry, length = run.sequence.cache, len(run.sequence.tokens)
-        if longest is not None and length - entry.length > longest:
-            return None
         # A cached position has no logits to score, and what other hooks have touched is of no use.
         if run.scoring or self._invariant or (entry.private and run.sequence.hooks != self._hooks):
             self.cache.drop(entry)

@@ -76,7 +76,7 @@ class Graphs:
         variant = need.adapted or need.inspected
         for plain in self.shapes:
             if plain.holds(need) and not (variant and plain.prefills and plain.tokens not in self._variant_sizes):
-                return Shape(*plain[:5], *need[5:])
+                return Shape._make(plain[:5] + need[5:])
         return None
 
     def replay(self, inputs: Inputs, shape: Shape) -> None:

@@ -23,6 +23,7 @@ from tests.support.engines import (
     planning_for_a_gpu,
     pretend_graphs,
 )
+from tests.support.fake import FakeWorker
 
 HEADLINE = "Qwen3.5-35B-A3B-GPTQ-Int4"
 
@@ -125,3 +126,9 @@ def test_a_queue_for_seats_brings_that_advice_once(start, caplog):
     for _ in range(2):
         engine.batch([ids(5, n) for n in range(6)], max_new_tokens=2, progress=False)
     assert caplog.text.count("4 requests are waiting for a seat. MAX_NUM_SEQS=9 would") == 1
+
+
+def test_a_short_prompt_passes_long_ones_which_still_share_their_book(start, family, overlap):
+    engine, book = start(family, worker=FakeWorker, max_num_batched_tokens=128), ids(1500)
+    first, second, short = engine.batch([[*book, 1], [*book, 2], ids(9, 1)], max_new_tokens=3, progress=False, **GREEDY)
+    assert short.timings.total_s < first.timings.first_token_s and second.cached_tokens > 1200
