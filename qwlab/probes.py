@@ -36,6 +36,10 @@ WRITABLE = ("hidden", "mixer", "ffn", "heads", "recurrent")  # by `Patch` and `A
 ID_NAMES = {"routing": "expert", "lens": "predicted", "logits": "predicted", "features": "feature"}
 
 
+class _Default(str):
+    """Told apart from the same word as an argument."""
+
+
 @dataclass(frozen=True)
 class Probe:
     """Record one of `KINDS`. `layers` are by default all that have it.
@@ -46,7 +50,7 @@ class Probe:
 
     kind: str
     layers: Layers = None
-    positions: Positions | None = None
+    positions: Positions = _Default("all")
     _: KW_ONLY
     name: str | None = None  # of its reading; by default the kind
     top: int = 5  # tokens that the lens keeps, or features
@@ -58,7 +62,7 @@ class Probe:
     threshold: Any = field(default=None, repr=False, hash=False)  # a feature that is not above it is 0
 
     def __post_init__(self) -> None:
-        if self.positions is None:
+        if isinstance(self.positions, _Default):
             object.__setattr__(self, "positions", -1 if self.kind in ("logits", "recurrent") else "all")
 
 

@@ -17,6 +17,7 @@ from qwlab.lab.stored import Conditions, Stored, Table
 from qwlab.probes import Probe
 from qwlab.progress import Bar
 from qwlab.report import GIB
+from qwlab.settings import SETTINGS
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -65,7 +66,9 @@ def compare_models(config_a: Config, config_b: Config, texts: Iterable[Prompt], 
                 file.write(logits.numpy().data)
         file.seek(0)
         with InferenceEngine(config_b) as engine:
-            other = Conditions.of(engine).line
+            names = [each.name for each in SETTINGS if getattr(config_a, each.name) != getattr(config_b, each.name)]
+            changed = (f", {name.upper()}={getattr(config_b, name)}" for name in names if name != "model_path")
+            other = Conditions.of(engine).line + "".join(changed)
             for index, logits, targets in _windows(engine, prompts, progress):
                 file.readinto((first := torch.empty_like(logits)).numpy().data)
                 lines[index] += map(_compare, first.split(16), logits.split(16), targets.split(16))

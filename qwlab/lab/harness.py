@@ -69,6 +69,9 @@ class QwlabLM(TemplateLM):
         options = {"thinking": self.thinking, "continue_final_message": not add_generation_prompt}
         return tokenizer.decode(tokenizer.apply_chat_template(chat_history, **options))
 
+    def loglikelihood(self, requests: list[Any], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
+        return list(super().loglikelihood(requests, disable_tqdm or not self._options["progress"]))
+
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
         contexts = self._shorten([(context, len(continuation) - 1) for _, context, continuation in requests])
         pairs = [(context, request[2]) for context, request in zip(contexts, requests, strict=True)]

@@ -4,8 +4,10 @@ import random
 
 import numpy as np
 import pytest
+import torch
 
 from qwlab import BudgetError, EngineError, RequestError, Steer
+from tests.engine.test_adapters import logprobs, train
 from tests.loader.formats.llama_cpp import FIXTURES
 from tests.support.engines import HYBRID, MINIATURE, ids, loop_of, true_logprobs, user
 from tests.worker.inspect.hooks import hooked
@@ -94,6 +96,29 @@ def test_edits_are_placed_on_each_context_and_pairs_share_only_what_precedes_the
         edits = [("hidden", [1], range(len(pair[0]) - 1, 99), lambda x, *_: x.numpy() + VECTOR)]
         assert_scored(engine, [pair], [result], lambda folder, tokens, e=edits: hooked(folder, tokens, edits=e)[1])
     assert [result.cached_tokens for result in results] == [0, 40, 39]
+    assert_scored(engine, pairs, engine.loglikelihood(pairs, progress=False))
+
+
+def test_under_batch_invariance_a_pair_has_the_same_bits_alone(start, family):
+    engine = start(family, batch_invariant=True, max_num_seqs=4)
+    pairs = exam(130, 2) + [(ids(140, 9), [choice]) for choice in range(2)]
+    together = engine.loglikelihood(pairs, progress=False)
+    assert_scored(engine, pairs, together)
+    assert min(result.cached_tokens for result in together[1:8]) >= 64 and together[-1].cached_tokens >= 128
+    for pair, result in zip(pairs, together, strict=True):
+        engine.clear_cache()
+        assert engine.loglikelihood([pair], progress=False)[0].logprobs == result.logprobs
+
+
+def test_with_an_adapter_and_with_a_hook(start, tmp_path):
+    engine, pairs = start(), exam(20, 2)
+    model = train(tmp_path, engine.folder).model
+    engine.add_adapter("a", model)
+    results = engine.loglikelihood(pairs, adapter="a", progress=False)
+    assert_scored(engine, pairs, results, lambda folder, tokens: logprobs(model, tokens))
+    with engine.model.blocks[1].register_forward_hook(lambda module, inputs, h: h + torch.from_numpy(VECTOR)):
+        results = engine.loglikelihood(pairs, progress=False)
+    assert_scored(engine, pairs, results, lambda folder, tokens: hooked(folder, tokens, {1: VECTOR})[1])
     assert_scored(engine, pairs, engine.loglikelihood(pairs, progress=False))
 
 

@@ -37,7 +37,8 @@ def _read_items(parser: RequestParser, prompts: Any, options: Mapping[str, Any])
         raise RequestError('batch takes a list of prompts, not a table. Pass a column, or frame.to_dict("records").')
     if not is_list(prompts):
         raise RequestError("batch takes a list of prompts. For one, use complete or chat.")
-    parser.options({name: value for name, value in options.items() if name not in CHAT_OPTIONS}, 0)
+    if steer := parser.options({name: value for name, value in options.items() if name not in CHAT_OPTIONS}, 0).steer:
+        options = {**options, "steer": steer}
     items: list[Request | Completion] = []
     first, refused = None, 0
     for index, item in enumerate(prompts):

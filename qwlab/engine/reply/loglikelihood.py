@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from qwlab.checks import is_list
-from qwlab.engine.reply.prefix_tree import Node, build_tree
+from qwlab.engine.reply.prefix_tree import Node, build_tree, with_own_leaves
 from qwlab.engine.request.options import Options
 from qwlab.engine.request.parser import PROMPT_OPTIONS, RequestParser, is_chat
 from qwlab.engine.runtime import Runtime
@@ -65,13 +65,15 @@ class Pair(NamedTuple):
 
     def scored(self, node: Node) -> Iterator[tuple[int, int]]:
         """Within a node: each position whose logits it needs, and the token that follows there."""
-        first = len(self.context) - 1
-        return ((at, self.continuation[at - first]) for at in range(max(first, node.start), min(node.end, self.length)))
+        first, end = len(self.context) - 1, 0 if node.warms_only else min(node.end, self.length)
+        return ((at, self.continuation[at - first]) for at in range(max(first, node.start), end))
 
 
 def run_loglikelihood(runtime: Runtime, given: Any, options: Mapping[str, Any], progress: bool) -> Loglikelihoods:
     pairs = _read_pairs(runtime.parser, given, options)
     roots = build_tree(list(_keys(pairs)), [len(pair.context) for pair in pairs])
+    if runtime.plan.invariant:  # each pair then runs as it would alone, but for the prefix cache
+        with_own_leaves(roots, [pair.length for pair in pairs])
     scores: list[list[tuple[float, bool]]] = [[] for _ in pairs]
     computed = [0] * len(pairs)
     walk = _Walk(runtime, pairs, roots)
@@ -88,7 +90,7 @@ def run_loglikelihood(runtime: Runtime, given: Any, options: Mapping[str, Any], 
         walk.close()
     results = []
     for pair, each, count in zip(pairs, scores, computed, strict=True):
-        logprobs, cached = [logprob for logprob, _ in each], min(pair.length - count, len(pair.context))
+        logprobs, cached = [logprob for logprob, _ in each], min(max(pair.length - count, 0), len(pair.context))
         greedy = all(likeliest for _, likeliest in each)
         results.append(Loglikelihood(math.fsum(logprobs), greedy, cached, logprobs, pair.continuation))
     return Loglikelihoods(results)
@@ -150,13 +152,15 @@ class _Walk:
         self._held[node], sequence.cache.awaited = sequence, True
         if node.children:
             self._unstarted[node] = len(node.children)
+        runtime.cache.truncate(sequence.cache, node.start)
         runtime.extend(sequence, (pair.context + pair.continuation)[node.start : node.end])
         probed = None
         if wanted := sorted({each for index in node.members for each in self._pairs[index].scored(node)}):
             positions, targets = zip(*wanted, strict=True)
             probed = {ProbeSpec("scores", (len(runtime.spec.blocks) - 1,), "scores", ids=targets): positions}
         run = runtime.new_run(sequence, replace(pair.options, probed=probed, max_new_tokens=0))
-        run.takes_snapshots = self._one_root and parent is None  # any later one could evict a parent
+        # A snapshot after the first could evict a parent. But BATCH_INVARIANT resumes from nothing else.
+        run.takes_snapshots = bool(node.children) if runtime.plan.invariant else self._one_root and parent is None
         runtime.start(run)
         return run
 

@@ -13,6 +13,7 @@ class Node:
     members: list[int]  # the sequences that go through it. The first has all its tokens; others may end sooner.
     parent: "Node | None"
     children: list["Node"] = field(default_factory=list)
+    warms_only: bool = False
 
 
 def build_tree(keys: Sequence[bytes], joints: Sequence[int]) -> list[Node]:
@@ -43,3 +44,16 @@ def build_tree(keys: Sequence[bytes], joints: Sequence[int]) -> list[Node]:
             cuts = [first, *(at + 1 for at in range(first, last - 1) if shared[at] == end), last]
             todo += [(a, b, parent) for a, b in zip(cuts, cuts[1:], strict=False)]
     return roots
+
+
+def with_own_leaves(roots: list[Node], lengths: Sequence[int]) -> None:
+    """Give each sequence a leaf that is the whole of it. The nodes above then serve only to warm a cache."""
+    todo = list(roots)
+    while todo:
+        node = todo.pop()
+        todo += node.children
+        if len(node.members) == 1:
+            node.start = 0
+            continue
+        node.warms_only = True
+        node.children = node.children or [Node(0, lengths[index], [index], node) for index in node.members]

@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from qwlab.cache.key import digest_of
 from qwlab.checks import real, whole
 from qwlab.engine.request import places
 from qwlab.errors import RequestError
@@ -24,6 +25,9 @@ class CheckedEdit(NamedTuple):
 def read_edits(given: Any, spec: ModelSpec, model: str) -> tuple[CheckedEdit, ...]:
     edits = []
     for item in places.items_of(given):
+        if isinstance(item, CheckedEdit):  # a batch checks and copies its common edits once
+            edits.append(item)
+            continue
         if isinstance(item, Steer | Project):
             edit = _direction(item, spec)
         elif isinstance(item, MaskExperts):
@@ -37,6 +41,7 @@ def read_edits(given: Any, spec: ModelSpec, model: str) -> tuple[CheckedEdit, ..
             raise RequestError(f"steer takes Steer, Project, MaskExperts, Patch and Ablate; got {item!r:.80}.{advice}")
         positions = item.reading.positions if isinstance(item, Patch) and item.positions is None else item.positions
         if edit.action != "mask" or edit.values.any():
+            edit = edit._replace(digest=hashlib.sha256(edit.values).digest())
             edits.append(CheckedEdit(edit, places.read_positions(positions), type(item).__name__))
     return tuple(edits)
 
@@ -57,9 +62,8 @@ def place_edits(edits: tuple[CheckedEdit, ...], prompt: int, end: int, spec: Mod
                 values = values[sorted(range(len(wanted)), key=wanted.__getitem__)]
         if edit.kind == "recurrent":
             places.check_states(positions, prompt, who)
-        digest = hashlib.sha256(repr((turn, edit[:3], edit.heads, positions, values.shape)).encode())
-        digest.update(values)
-        placed.append(edit._replace(values=values, positions=positions, digest=digest.digest()))
+        digest = digest_of(repr((turn, edit[:3], edit.heads, wanted, values.shape, edit.digest)).encode())
+        placed.append(edit._replace(values=values, positions=positions, digest=digest))
     _check_masks([edit for edit in placed if edit.action == "mask"], end, spec)
     return tuple(placed)
 

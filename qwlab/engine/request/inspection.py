@@ -122,13 +122,11 @@ def _encoder_of(probe: Probe, hidden: int) -> tuple[bytes, Encoder]:
 
     if probe.encoder is None:
         raise RequestError(f"A features probe needs encoder=, a matrix [features, {hidden:,}].")
-    if (shape := tuple(numpy.shape(probe.encoder) if hasattr(probe.encoder, "shape") else ())) and shape[-1] != hidden:
-        advice = " Transpose it." if shape[0] == hidden else ""
-        raise RequestError(f"An encoder must be [features, {hidden:,}]; this is {list(shape)}.{advice}")
-    if "_encoder" not in vars(probe):
+    if "_encoder" not in vars(probe) or vars(probe)["_encoder"][1].weight.shape[1] != hidden:
         weight = numpy.atleast_2d(places.floats_of("The encoder", probe.encoder))
         if weight.shape[1:] != (hidden,) or not len(weight):
-            raise RequestError(f"An encoder must be [features, {hidden:,}]; this is {list(weight.shape)}.")
+            advice = " Transpose it." if len(weight) == hidden else ""
+            raise RequestError(f"An encoder must be [features, {hidden:,}]; this is {list(weight.shape)}.{advice}")
         encoder = Encoder(weight, *(numpy.full(len(weight), fill, numpy.float32) for fill in (0, -math.inf)))
         for name in ("bias", "threshold"):
             if (given := getattr(probe, name)) is not None:

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from qwlab import Ablate, BudgetError, MaskExperts, Patch, Probe, Project, RequestError, Steer
+from qwlab.engine.request import places
 from qwlab.lab.tiny import make_tiny
 from qwlab.memory import ADAPTER_GRAPH_BYTES
 from tests.support.engines import GREEDY, MINIATURE, PLAIN, ids, loop_of, pretend_graphs
@@ -254,6 +255,20 @@ def test_a_patch_that_does_not_fit_is_refused_before_anything_runs(start):
     with pytest.raises(RequestError, match=r"has the positions \[3, 32\]"):
         reading.at(4)
     assert reading.at(-1).positions == [32]
+
+
+def test_a_batchs_common_patch_is_copied_once_and_placed_on_each_prompt(start, monkeypatch):
+    engine, copied = start(MOE), []
+    reading, other = read(engine, Probe("hidden", 1, 4)), hooked(engine.folder, OTHER)[0]["hidden"][1][4]
+    monkeypatch.setattr(
+        places, "floats_of", lambda name, x, real=places.floats_of: copied.append(name) or real(name, x)
+    )
+    prompts, options = [ids(9), ids(12, 2)], {"max_new_tokens": 1, "probes": "logits", "progress": False, **GREEDY}
+    for prompt, reply in zip(
+        prompts, engine.batch(prompts, steer=Patch(reading, positions=-2), **options), strict=True
+    ):
+        assert_true(engine, prompt, reply, edits=[("hidden", [1], [len(prompt) - 2], lambda *_: other)])
+    assert len(copied) == 1
 
 
 def test_a_batch_whose_readings_outgrow_the_machine_is_refused(start, monkeypatch):

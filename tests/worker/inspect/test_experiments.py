@@ -84,7 +84,7 @@ def test_the_comparison_is_the_exact_kl_of_transformers_logits(tiny, tmp_path, m
     assert np.log([result.perplexity_a, result.perplexity_b]) == pytest.approx(losses, abs=1e-4)
     assert result.to_frame().largest_kl.tolist() == pytest.approx([kl[:149].max(), kl[149]], abs=1e-4)
     same = compare_models(config_of(folders[0]), config_of(folders[0], prefix_cache=False), "Some text", progress=False)
-    assert (same.kl, same.top1_agreement) == (0, 1) and "KL(a || b) is 0 nats" in repr(same)
+    assert (same.kl, same.top1_agreement) == (0, 1) and "PREFIX_CACHE=False.\nKL(a || b) is 0 nats" in repr(same)
 
 
 def test_models_or_texts_that_cannot_be_compared_are_refused_before_loading(tiny, monkeypatch):
