@@ -1,12 +1,13 @@
 """From a budget to a MemoryPlan, by arithmetic alone.
 
 After the fixed costs comes one sequence of the longest length. Up to half of the rest goes to more seats and to
-snapshots, and what remains to more pages. Before those, a little is left unused, for adapters.
+snapshots, and what remains to more pages. Before those, a little is left unused, for adapters. While experts are
+offloaded, their cache comes before all of that but a few snapshots.
 """
 
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 from qwlab.cache.layout import ITEMSIZE, CacheLayout
 from qwlab.config import Config
@@ -31,6 +32,25 @@ ADAPTER_GRAPH_BYTES = 128 * 2**20  # an allowance for the graphs that run with a
 MOST_SEATS = 256  # unless more are asked for
 CPU_POOL_BYTES = 4 * GIB
 TYPICAL_TOKENS = 2048  # with no limit set, each seat that was asked for is given room for this many
+USEFUL_TOKENS = 32_768  # with no length set, experts are offloaded to make room for this many
+OFFLOADING_SNAPSHOTS = 3  # a long prompt's last ones
+
+
+class HostWeights(NamedTuple):
+    """What offloading takes off one card."""
+
+    expert_bytes: int
+    least_cache_bytes: int
+    embedding_bytes: int  # a step reads only its own tokens' lines
+
+    @property
+    def nbytes(self) -> int:
+        return self.expert_bytes + self.embedding_bytes
+
+
+def describe_offload(host_bytes: int, expert_share: float) -> str:
+    size = f"{host_bytes / GIB:.2f} GiB" if host_bytes >= GIB // 8 else f"{host_bytes / 2**20:.1f} MiB"
+    return f"{size} of weights are in host memory, and the expert cache holds {expert_share:.0%} of the experts."
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,6 +72,18 @@ class MemoryPlan(Report):
     dtype: str = "bfloat16"
     graph_tokens: int = FEW_GRAPHS[-1]  # the largest step that is replayed as a graph
     invariant: bool = False  # BATCH_INVARIANT
+    kv_dtype: str = "auto"  # or fp8
+    host: HostWeights | None = None  # not among the parts
+    over_budget: bool = False  # the problem is memory, and not a conflict of settings
+
+    @property
+    def host_bytes(self) -> int:
+        return self.host.nbytes if self.host else 0
+
+    @property
+    def expert_share(self) -> float:
+        """Of the routed experts, how many the card has room for."""
+        return self.parts["expert cache"] / self.host.expert_bytes if self.host else 1.0
 
     @property
     def lone_graphs(self) -> list[int]:
@@ -86,14 +118,18 @@ class MemoryPlan(Report):
         budget = "" if self.budget_bytes is None else f" of a budget of {self.budget_bytes / GIB:.2f} GiB"
         if self.ranks > 1:
             budget += f" for each of {self.ranks} ranks"
+        if self.problem and not self.over_budget:
+            return f"Does not fit: {self.problem}"
         if self.problem:
             return f"Does not fit: needs {self.total_bytes / GIB:.2f} GiB{budget}. {self.problem}"
         snapshots = f", {self.slots - self.seats} snapshots" if self.slots else ""
+        narrow = " of FP8 pages" if self.kv_dtype == "fp8" else ""
+        offloaded = f"\n{describe_offload(self.host_bytes, self.expert_share)}" if self.host else ""
         return (
             f"Fits: {self.total_bytes / GIB:.2f} GiB{budget}.\nSequences of up to {self.max_sequence_length:,} tokens "
             f"({self.longest_possible:,} would fit), {self.seats} at a time.\n"
-            f"{self.pages * self.page_size:,} tokens in the pool{snapshots}, {self.step_tokens:,} tokens a step. "
-            f"Speculation: {self.speculation}."
+            f"{self.pages * self.page_size:,} tokens in the pool{narrow}{snapshots}, "
+            f"{self.step_tokens:,} tokens a step. Speculation: {self.speculation}.{offloaded}"
         )
 
 
@@ -134,8 +170,9 @@ def plan_memory(
     free_bytes: int | None = None,
     unforeseen_bytes: int = 0,
     ranks: int = 1,
+    host: HostWeights | None = None,
 ) -> MemoryPlan:
-    """One rank's plan, from the whole model's spec and that rank's `weight_bytes`.
+    """One rank's plan, from the whole model's spec and that rank's `weight_bytes`, less those on the `host`.
 
     `free_bytes` is what the card has free besides our context; `unforeseen_bytes` corrects an earlier plan.
     """
@@ -147,9 +184,11 @@ def plan_memory(
     # Smaller steps are slower but need less workspace, which a tight budget can spend on length.
     choices = [config.max_num_batched_tokens] if config.max_num_batched_tokens else [8192, 2048] if on_gpu else [512]
     plans, speculation = [], "off" if config.speculation == "auto" else config.speculation
-    for tokens, graphs in product(choices, (MANY_GRAPHS, FEW_GRAPHS) if on_gpu else (FEW_GRAPHS,)):
+    for tokens, graphs in product(choices, (MANY_GRAPHS, FEW_GRAPHS) if on_gpu and not host else (FEW_GRAPHS,)):
         graph_tokens = min(tokens, graphs[-1])
         fixed = {"weights": weight_bytes}
+        if host:
+            fixed["expert cache"] = host.least_cache_bytes
         workspace = activation_bytes(spec, tokens, MAX_PROMPT_ROWS, itemsize)
         scoring = (2 * SCORE_SLICE * spec.vocab_size * 4 + tokens * spec.hidden_size * itemsize) * 5 // 4
         fixed["workspace"] = max(workspace, scoring) + unforeseen_bytes
@@ -160,9 +199,10 @@ def plan_memory(
             fixed["graphs"] = 64 * 2**20 + 2 * activation_bytes(spec, graph_tokens, 1, itemsize)
             fixed["graphs"] += (2 * len(MANY_GRAPHS) - len(FEW_GRAPHS)) * GRAPH_BYTES if graph_tokens > 1024 else 0
             fixed["CUDA runtime"] = RUNTIME_BYTES + (NCCL_BYTES if ranks > 1 and config.collectives != "gloo" else 0)
-        plan = _divide(spec, config, budget, fixed, tokens, dtype, on_gpu, ranks)
+        plan = _divide(spec, config, budget, fixed, tokens, dtype, on_gpu, ranks, host)
         plans.append(replace(plan, speculation=speculation, dtype=dtype, graph_tokens=graph_tokens))
-    return max(plans, key=lambda plan: (plan.fits, plan.max_sequence_length if plan.fits else plan.longest_possible))
+    enough = USEFUL_TOKENS if host else spec.max_positions  # offloading pays for each step, so they should be long
+    return max(plans, key=lambda p: (p.fits, min(p.max_sequence_length, enough) if p.fits else p.longest_possible))
 
 
 def _divide(
@@ -174,8 +214,9 @@ def _divide(
     dtype: str,
     on_gpu: bool,
     ranks: int,
+    host: HostWeights | None,
 ) -> MemoryPlan:
-    layout, itemsize = CacheLayout.of(spec, config.block_size, dtype), ITEMSIZE[dtype]
+    layout, itemsize = CacheLayout.of(spec, config.block_size, dtype, config.kv_cache_dtype), ITEMSIZE[dtype]
     page_size, token_bytes, slot_bytes = layout.page_size, layout.token_bytes, layout.slot_bytes
     wanted = config.max_sequence_length or spec.max_positions
     position_bytes, seat_bytes = spec.attention.rope.dims * 4, _seat_bytes(spec, wanted // page_size, itemsize, ranks)
@@ -194,20 +235,31 @@ def _divide(
     length = wanted
     if not config.max_sequence_length:
         length = min(longest, max(affordable * 7 // 8, page_size) if on_gpu else CPU_POOL_BYTES // max(token_bytes, 1))
+        if host and on_gpu:
+            beside_all = (room - host.expert_bytes) // (token_bytes + position_bytes)
+            length = min(longest, max(USEFUL_TOKENS, beside_all * 7 // 8))
     pages = -(-length // page_size)
     room -= pages * page_size * token_bytes + length * position_bytes
 
     # Some is left for adapters. With no limit set, most of a large card is left alone.
     if budget is not None and config.max_adapters:
         one = min(room // 2, ADAPTER_BYTES + ADAPTER_GRAPH_BYTES)
-        room -= min(max(room // 8, one, 0), config.max_adapters * ADAPTER_BYTES + ADAPTER_GRAPH_BYTES)
+        spare = room - (host.expert_bytes if host else 0)
+        room -= min(max(spare // 8, one, 0), config.max_adapters * ADAPTER_BYTES + ADAPTER_GRAPH_BYTES)
+    if host:
+        saving = config.prefix_cache and config.max_snapshots is None
+        kept = OFFLOADING_SNAPSHOTS * slot_bytes if saving else 0
+        most = host.expert_bytes if on_gpu else host.expert_bytes // 2  # a CPU gains nothing, and only shows the idea
+        cached = max(min(room - kept, most - host.least_cache_bytes), 0)
+        fixed, room = fixed | {"expert cache": host.least_cache_bytes + cached}, room - cached
     if not (on_gpu and config.max_gpu_memory_gb):
         asked = (config.max_num_seqs or 0) * min(length, TYPICAL_TOKENS) * token_bytes
         room = min(room, max(2 * GIB, fixed["weights"] // 3 if on_gpu else 0) + asked)
 
     # Up to half of the rest goes to seats and snapshots, and what remains to pages that the seats could use.
     most_seats = min(MOST_SEATS if on_gpu else 16, tokens)
-    more, spare = _more_seats_and_snapshots(config, max(room // 2, 0), seat_bytes, slot_bytes, most_seats)
+    share = room if host and fixed["expert cache"] < host.expert_bytes and on_gpu else room // 2
+    more, spare = _more_seats_and_snapshots(config, max(share, 0), seat_bytes, slot_bytes, most_seats)
     room -= more * (seat_bytes + slot_bytes) + spare * slot_bytes
     seats, snapshots = seats + more, snapshots + spare
     updates = seats * DEFERRED_STEPS * spec.count("delta") * sum(spec.delta.update_parts) * 4 if spec.delta else 0
@@ -222,7 +274,10 @@ def _divide(
         "tables": seats * seat_bytes + length * position_bytes,
     }
     plan = MemoryPlan(budget, parts, page_size, pages, seats, slots, tokens, length, longest, ranks=ranks)
-    return replace(plan, invariant=config.batch_invariant, problem=_problem(plan, spec, config, ceiling))
+    plan = replace(plan, invariant=config.batch_invariant, kv_dtype=config.kv_cache_dtype, host=host)
+    if (problem := _problem(plan, spec, config, ceiling)) or 0 < length <= longest:
+        return replace(plan, problem=problem)
+    return replace(plan, over_budget=True, problem=f"There is room for {longest:,} tokens.")
 
 
 def _seat_bytes(spec: ModelSpec, pages: int, itemsize: int, ranks: int) -> int:
@@ -268,24 +323,15 @@ def _problem(plan: MemoryPlan, spec: ModelSpec, config: Config, ceiling: int) ->
         return f"MAX_NUM_SEQS ({plan.seats}) must not be above MAX_NUM_BATCHED_TOKENS ({plan.step_tokens})."
     if "speculation" in plan.parts and plan.step_tokens < ROUND:
         return f"Speculation needs MAX_NUM_BATCHED_TOKENS of {ROUND} or more. Raise it, or set SPECULATION=off."
-    if 0 < length <= plan.longest_possible:
-        return None
-    remedies = [f"lower MAX_SEQUENCE_LENGTH to {plan.longest_possible:,}"] if plan.longest_possible else []
-    for name in ("max_num_seqs", "max_snapshots", "max_num_batched_tokens"):
-        if getattr(config, name):
-            remedies.append(f"lower {name.upper()}")
-    if "speculation" in plan.parts:
-        remedies.append("set SPECULATION=off")
-    limit = (config.max_gpu_memory_gb or 2**30) - config.safety_margin_gb
-    by_setting = plan.budget_bytes is not None and plan.budget_bytes >= limit * GIB - 2
-    remedies += ["raise MAX_GPU_MEMORY_GB" if by_setting else "free memory on the card", "lower SAFETY_MARGIN_GB"]
-    return f"To make it fit, {', '.join(remedies[:-1])} or {remedies[-1]}."
+    return None
 
 
 def advice_on_seats(plan: MemoryPlan, config: Config) -> str | None:
     """Which setting would let many more sequences run at once, if the budget has room for them."""
     if plan.budget_bytes is None or config.max_num_seqs:
         return None
+    if plan.expert_share < 1:
+        return "While experts are offloaded, their cache comes first. MAX_NUM_SEQS gives some of it to more seats."
     each = plan.parts["state"] // (plan.slots or 1) + plan.parts["tables"] // plan.seats
     spare_pages = plan.parts["pages"] * (1 - plan.max_sequence_length / (plan.pages * plan.page_size))
     most = min(plan.seats + int(plan.budget_bytes - plan.total_bytes + spare_pages) // (2 * each), MOST_SEATS)

@@ -94,6 +94,13 @@ def _fraction(value: object) -> float:
     return number
 
 
+def _factor(value: object) -> float:
+    factor = _decimal(_word(value).removesuffix("x"))
+    if factor is None or not 1 <= factor <= 64:
+        raise ValueError("a number from 1 to 64, such as 4")
+    return factor
+
+
 def _page_size(value: object) -> int:
     if _word(value).removesuffix(".0") not in [str(2**power) for power in range(9)]:
         raise ValueError("a power of two from 1 to 256")
@@ -124,6 +131,8 @@ _DTYPE = _choice("auto", "bfloat16", "float16", "float32", aliases=_DTYPES)
 _COLLECTIVES = _choice("auto", "nccl", "gloo")
 _SPECULATION = _choice("auto", "off", "mtp", "ngram", aliases=dict.fromkeys((*_OFF, "none"), "off"))
 _QUANTIZE = _choice("none", "int4", "int8", aliases=dict.fromkeys((*_OFF, "none")))
+_OFFLOAD = _choice("auto", "on", "off", aliases={**dict.fromkeys(_ON, "on"), **dict.fromkeys((*_OFF, "none"), "off")})
+_KV_DTYPE = _choice("auto", "fp8", aliases=dict.fromkeys(("fp8_e4m3", "float8_e4m3fn", "float8"), "fp8"))
 
 
 @dataclass(init=False, repr=False)
@@ -149,6 +158,9 @@ class Settings:
     speculation: str = _setting(_SPECULATION, "speculative decoding: auto, off, mtp or ngram", "auto")
     draft_vocab_size: int = _setting(_count(1), "the MTP head drafts only ids below this", 32_768)
     quantize: str | None = _setting(_QUANTIZE, "quantise 16-bit weights at load: none, int4 or int8")
+    expert_offload: str = _setting(_OFFLOAD, "keep experts in host memory: auto, on or off", "auto")
+    kv_cache_dtype: str = _setting(_KV_DTYPE, "auto, or fp8 for smaller pages, which is lossy", "auto")
+    yarn_factor: float | None = _setting(_or_auto(_factor), "stretch the model's positions this many times")
     max_adapters: int = _setting(_count(0), "slots for LoRA adapters", 4)
     batch_invariant: bool = _setting(_switch, "give a request the same bits whatever else runs: on or off", False)
     worker_process: bool = _setting(_switch, "run even a single rank in a process of its own: on or off", False)

@@ -1,6 +1,6 @@
 """A model's shape and behaviour. The rest of the engine reads these fields and never a family's name."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 # A slot keeps the convolution's inputs in a ring, indexed by position. A step reads the last three and writes a
@@ -16,6 +16,9 @@ class RopeSpec:
     frequencies: tuple[float, ...]  # after any YaRN or llama3 scaling; each is exactly an fp32 value
     amplitude: float = 1.0  # YaRN multiplies cos and sin by this
     adjacent: bool = False  # pairs are (2i, 2i + 1) rather than (i, i + dims / 2)
+    # What YARN_FACTOR starts from: the base, and the positions before any stretching. 0 if it does not apply.
+    theta: float = field(default=0.0, compare=False)
+    trained_positions: int = field(default=0, compare=False)
 
 
 @dataclass(frozen=True)

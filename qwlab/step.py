@@ -137,6 +137,7 @@ class Result:
     rows: list[RowResult]
     device_ms: float
     graphed: bool
+    experts: tuple[int, int] = (0, 0)  # while offloading: how many were wanted, and how many fetched
 
 
 class Problem(NamedTuple):

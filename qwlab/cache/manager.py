@@ -60,7 +60,7 @@ class CacheManager:
         hits: list[int] = []
         matched, snapshot = 0, None
         if reuse and self.reuse and not entry.length:
-            hits = self._match(entry)[: most // self.page_size]
+            hits = self._match(entry, len(entry.tokens) - 1)[: most // self.page_size]
             matched = len(hits) * self.page_size
             while self.slot_count and hits and (snapshot := self.snapshots.get(entry.digests[len(hits) - 1])) is None:
                 hits.pop()
@@ -122,6 +122,37 @@ class CacheManager:
         for pages in (mark // self.page_size for mark in reversed(marks)):
             if 0 < pages <= len(entry.digests) and (slot := self.snapshots.get(entry.digests[pages - 1])) is not None:
                 self._tier(pages * self.page_size).move_to_end(slot)
+
+    def find(self, entry: CacheEntry) -> tuple[list[int], int | None] | None:
+        """The pages and any snapshot of a new entry's tokens, which fill whole pages, if all of that is cached."""
+        pages = self._match(entry, len(entry.tokens))
+        if len(pages) * self.page_size < len(entry.tokens):
+            return None
+        slot = self.snapshots.get(entry.digests[-1])
+        return None if self.slot_count and slot is None else (pages, slot)
+
+    def make_room(self, entry: CacheEntry) -> bool:
+        """Pages for such an entry, as if it were running, for contents from elsewhere. It starts with those cached."""
+        hits, count = self._match(entry, len(entry.tokens)), len(entry.tokens) // self.page_size
+        if self.pool.pinned + self.pool.unpinned(hits) + count - len(hits) > self.pool.size:
+            return False
+        self.pool.share(hits)
+        self.pool.pin(hits, 1)
+        entry.pages, entry.length, entry.published = hits, len(hits) * self.page_size, len(hits)
+        while len(entry.pages) < count:
+            self.grow(entry)
+        return True
+
+    def reserve_states(self, entry: CacheEntry, lengths: list[int]) -> dict[int, int]:
+        """A slot for each of these states that is not cached, even if it is shallow."""
+        entry.key.extend_chain(entry.digests, entry.tokens, len(entry.pages), self.page_size)
+        self.refresh_snapshots(entry, tuple(lengths))
+        slots = {}
+        for length in lengths:
+            if entry.digests[length // self.page_size - 1] not in self.snapshots:
+                if (slot := self._take_slot(deep=True)) is not None:
+                    slots[length] = slot
+        return slots
 
     def park(self, entry: CacheEntry) -> None:
         """A running entry stops. It keeps what it has for as long as nobody needs the room."""
@@ -217,10 +248,10 @@ class CacheManager:
     def _pages_for(self, length: int) -> int:
         return -(-length // self.page_size)
 
-    def _match(self, entry: CacheEntry) -> list[int]:
-        """Short of the last token, which has to run to give logits."""
+    def _match(self, entry: CacheEntry, length: int) -> list[int]:
+        """The cached pages within this many tokens. A request's last token has to run, to give logits."""
         hits = []
-        for index in range((len(entry.tokens) - 1) // self.page_size):
+        for index in range(length // self.page_size):
             entry.key.extend_chain(entry.digests, entry.tokens, index + 1, self.page_size)
             if (page := self.pool.by_digest.get(entry.digests[index])) is None:
                 break

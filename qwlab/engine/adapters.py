@@ -33,7 +33,7 @@ class Adapters:
         if not (isinstance(name, str) and name.strip() and name.isprintable()):
             raise RequestError(f"An adapter's name must be a line of text; got {name!r:.80}.")
         if not (on_disk := isinstance(path, str | os.PathLike)) and not hasattr(path, "active_peft_config"):
-            raise RequestError(f"An adapter must be a folder, a hub id or a PeftModel, not {type(path).__name__}.")
+            raise RequestError(f"An adapter's path must be a folder, hub id or PeftModel, not {type(path).__name__}.")
         slot, worker = self._slot_for(name), self._loop.worker
         if worker.plan.invariant:
             raise RequestError("BATCH_INVARIANT takes no adapters, since their sums depend on each other. Merge it.")

@@ -18,6 +18,7 @@ from qwlab.engine.reply.loglikelihood import Loglikelihoods, run_loglikelihood
 from qwlab.engine.reply.streams import PieceStream, TokenStream
 from qwlab.engine.reports import Memory, Status, memory_of, status_of
 from qwlab.engine.runtime import Runtime
+from qwlab.engine.saved import SavedCaches
 from qwlab.engine.sequence import Sequence
 from qwlab.engine.trace import Trace
 from qwlab.errors import EngineError, RequestError
@@ -213,6 +214,17 @@ class InferenceEngine:
         """Forget every cached prefix, snapshot and parked cache. Sequences keep their tokens."""
         with self._guarded() as runtime:
             runtime.loop.clear_cache()
+
+    def save_cache(self, prompt_or_messages: Prompt | Messages, path: str | Path, **options: Any) -> None:
+        """Write a prompt's cache to a file, after reading what is not cached.
+
+        The options are `adapter`, and those that shape a chat's prompt, such as `tools` and `thinking`.
+        """
+        SavedCaches(self.runtime).save(prompt_or_messages, path, options)
+
+    def load_cache(self, path: str | Path) -> list[int]:
+        """Put a saved cache into the prefix cache, and return its prompt's ids."""
+        return SavedCaches(self.runtime).load(path)
 
     def add_adapter(self, name: str, path: "str | Path | PeftModel") -> None:
         """Load a PEFT LoRA folder or hub id, or copy a `PeftModel`'s active adapter, for the option `adapter=name`.

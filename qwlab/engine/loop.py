@@ -204,7 +204,8 @@ class Loop:
         held = 1 - len(cache.pool.free) / cache.pool.size
         self.trace.add(
             StepRecord(now - self.trace.started, result.device_ms, len(flight.rows), read, generated, context,
-                       result.graphed, occupancy, held, len(cache.snapshots), running, waiting, drafted)
+                       result.graphed, occupancy, held, len(cache.snapshots), running, waiting, drafted,
+                       *result.experts)
         )  # fmt: skip
 
     def _apply(self, run: Run, row: Row, end: int, outcome: RowResult, now: float) -> None:

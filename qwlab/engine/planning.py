@@ -46,7 +46,7 @@ def plan(config: Config | None = None) -> MemoryPlan:
 
 def plan_for(config: Config, metadata: "Metadata") -> MemoryPlan:
     """As `plan`, for this model rather than the one that `config` names."""
-    from qwlab.worker.ranks.placement import plan_ahead, settle_speculation, settled_ranks
+    from qwlab.worker.ranks.placement import settled_ranks
+    from qwlab.worker.remedies import advised_plan
 
-    ranks = settled_ranks(config, metadata) or 1
-    return plan_ahead(*settle_speculation(config, metadata, ranks), ranks)
+    return advised_plan(config, metadata, settled_ranks(config, metadata) or 1)

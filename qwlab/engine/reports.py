@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from qwlab.engine.runtime import Runtime
+from qwlab.memory import describe_offload
 from qwlab.report import GIB, Report
 
 
@@ -52,6 +53,9 @@ class DeviceMemory:
     used_slots: int
     snapshots: int
     snapshot_bytes: int
+    host_bytes: int = 0  # of offloaded weights; not among the parts
+    expert_share: float = 1.0  # that the card has room for
+    expert_hit_rate: float | None = None  # since the trace was last cleared
 
     @property
     def total_bytes(self) -> int:
@@ -81,6 +85,9 @@ class Memory(Report):
                 f"{d.device}: {d.total_bytes / GIB:.2f} GiB{budget}. Pages: {d.running_pages:,} running and "
                 f"{d.evictable_pages:,} evictable of {d.pages:,}.{slots}"
             )
+            if d.host_bytes:
+                hits = "" if d.expert_hit_rate is None else f" Its hit rate is {d.expert_hit_rate:.0%}."
+                lines.append(describe_offload(d.host_bytes, d.expert_share) + hits)
         return "\n".join(lines)
 
     def records(self) -> list[dict[str, Any]]:
@@ -137,6 +144,9 @@ def memory_of(runtime: Runtime) -> Memory:
         used_slots=plan.slots - len(cache.free_slots),
         snapshots=len(cache.snapshots),
         snapshot_bytes=len(cache.snapshots) * plan.parts["state"] // (plan.slots or 1),
+        host_bytes=plan.host_bytes,
+        expert_share=plan.expert_share,
+        expert_hit_rate=runtime.trace.expert_hit_rate,
     )
     each = runtime.worker.device_parts.items()
     devices = tuple(replace(device, device=name, parts=parts | banks) for name, parts in each)

@@ -49,6 +49,10 @@ class Runtime:
         self.adapters, self.sessions = Adapters(self.loop, config.max_adapters), Sessions()
         self.encoders, model = Encoders(self.loop, self.adapters), str(self.folder.resolve())
         self.parser = RequestParser(self.tokenizer, self.defaults, self.spec, self.plan, self.adapters, model)
+        # A saved cache belongs to the checkpoint as it was loaded.
+        paths = [self.folder] if self.folder.is_file() else sorted(self.folder.glob("[!.]*.safetensors"))
+        self.written_at = {path: path.stat().st_mtime_ns for path in paths if path.is_file()}
+        self.first_weight_edits = self.worker.weight_edits()
 
     def close(self) -> None:
         with self.guard.hold():

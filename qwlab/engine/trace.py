@@ -26,6 +26,8 @@ class StepRecord(NamedTuple):
     running: int
     waiting: int
     drafts: int = 0  # one or three for each row that had not just ended
+    experts_wanted: int = 0  # while offloading, summed over the blocks
+    experts_fetched: int = 0  # from host memory
 
 
 class Event(NamedTuple):
@@ -42,10 +44,18 @@ class Trace(Report):
         self.steps: deque[StepRecord] = deque(maxlen=KEPT)
         self.events: deque[Event] = deque(maxlen=KEPT)
         self._counts: Counter[str] = Counter()
+        self._wanted = self._fetched = 0
 
     def add(self, record: StepRecord) -> None:
         self.steps.append(record)
         self._counts["step"] += 1
+        self._wanted += record.experts_wanted
+        self._fetched += record.experts_fetched
+
+    @property
+    def expert_hit_rate(self) -> float | None:
+        """While offloading, the share of the wanted experts that were on the card already."""
+        return max(1 - self._fetched / self._wanted, 0) if self._wanted else None
 
     def note(self, kind: str, detail: str) -> None:
         self.events.append(Event(time.perf_counter() - self.started, kind, detail))
@@ -59,6 +69,7 @@ class Trace(Report):
         self.steps.clear()
         self.events.clear()
         self._counts.clear()
+        self._wanted = self._fetched = 0
 
     def records(self) -> list[dict[str, Any]]:
         return [record._asdict() for record in list(self.steps)]
@@ -72,9 +83,12 @@ class Trace(Report):
         return pandas.DataFrame(list(self.events), columns=Event._fields)
 
     def shown(self) -> list[dict[str, Any]]:
-        return [record._asdict() for record in list(self.steps)[-5:]]
+        columns = [name for name in StepRecord._fields if self._wanted or not name.startswith("experts")]
+        return [{name: getattr(record, name) for name in columns} for record in list(self.steps)[-5:]]
 
     def headline(self) -> str:
         events = "".join(f", {n:,} {kind}" for kind, n in sorted(self._counts.items()) if kind != "step")
         counts = f"{self.count('step'):,} steps{events}."
+        if self._wanted:
+            counts += f" The expert cache's hit rate is {self.expert_hit_rate:.0%}."
         return f"{counts} The latest:" if self.steps else counts

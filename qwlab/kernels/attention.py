@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qwlab.kernels import tiles
+from qwlab.kernels import fp8, tiles
 from qwlab.kernels.launch import card_of, launch, power_of_two, wait
 from qwlab.ops.types import Batch, Pages
 from qwlab.step import CHUNK
@@ -55,7 +55,8 @@ def _split_size(length, splits, fill, BLOCK: tl.constexpr):
 @triton.jit(do_not_specialize=["splits", "fill"])
 def _decode(q, keys, values, partial, log_sums, positions, seats, page_table, splits, fill, table_stride,
             HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, SCALE: tl.constexpr,
-            WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):  # fmt: skip
+            WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, FAST: tl.constexpr,
+            PDL: tl.constexpr):  # fmt: skip
     """One program takes one split of one row's context, for the row's tokens and the query heads of one kv head."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     kv_head, first, split = tl.program_id(0), tl.program_id(1).to(tl.int64) * WIDTH, tl.program_id(2)
@@ -72,9 +73,15 @@ def _decode(q, keys, values, partial, log_sums, positions, seats, page_table, sp
     head = token * HEADS + kv_head * GROUP + member % GROUP
     queries = tl.load(q + head[:, None] * DIM + dims, live[:, None], 0.0)
     end = tl.minimum((split + 1) * size, length)
-    out, top, total = _empty(ROWS, DIM)
-    out, top, total = _sweep(queries, out, top, total, keys + kv_head * DIM, values + kv_head * DIM, table,
-                             split * size, end, last_seen, SCALE, KV_HEADS * DIM, PAGE, BLOCK, True)  # fmt: skip
+    if keys.dtype.element_ty == tl.int16:
+        even, odd = queries.reshape(ROWS, DIM // 2, 2).split()
+        out, top, total = fp8.sweep(even, odd, keys + kv_head * (DIM // 2), values + kv_head * (DIM // 2), table,
+                                    split * size, end, last_seen, SCALE, KV_HEADS * DIM // 2, PAGE, BLOCK,
+                                    FAST)  # fmt: skip
+    else:
+        out, top, total = _empty(ROWS, DIM)
+        out, top, total = _sweep(queries, out, top, total, keys + kv_head * DIM, values + kv_head * DIM, table,
+                                 split * size, end, last_seen, SCALE, KV_HEADS * DIM, PAGE, BLOCK, True)  # fmt: skip
     line = head * splits + split
     tl.store(partial + line[:, None] * DIM + dims, out / total[:, None], live[:, None])
     tl.store(log_sums + line, top + tl.log2(total), live)
@@ -148,14 +155,17 @@ def attend(q: Tensor, gate: Tensor | None, pages: Pages, batch: Batch) -> Tensor
         "PAGE": page_size,
         "SCALE": math.log2(math.e) / math.sqrt(dim),
     }
+    if narrow := pages.keys.itemsize == 1:
+        pages = Pages(*(pool.view(torch.int16) for pool in pages))
     if batch.decodes:
         width, count = batch.width, batch.decodes // batch.width
-        splits, fill, tile = tiles.decode_attention(card, count * kv_heads, dim)
+        rows = max(power_of_two(width * heads // kv_heads), 16)
+        splits, fill, tile = tiles.decode_attention(card, count * kv_heads, rows * dim, narrow)
         partial = q.new_empty(batch.decodes, heads, splits, dim, dtype=torch.float32)
         log_sums = q.new_empty(batch.decodes, heads, splits, dtype=torch.float32)
         launch(
             _decode, (kv_heads, count, splits), q, *pages, partial, log_sums, batch.decode_positions, *where, splits,
-            fill, WIDTH=width, ROWS=max(power_of_two(width * heads // kv_heads), 16), **shape, **tile,
+            fill, WIDTH=width, ROWS=rows, FAST=card.capability > 0, **shape, **tile,
         )  # fmt: skip
         most, block_d = (16, dim) if splits <= 16 else (tiles.MOST_SPLITS, 32)
         launch(
@@ -164,6 +174,7 @@ def attend(q: Tensor, gate: Tensor | None, pages: Pages, batch: Batch) -> Tensor
             BLOCK_D=block_d,
         )  # fmt: skip
     if len(batch.chunks):
+        pages = fp8.widen(pages, batch) if narrow else pages
         kernel, tile = _prefill, tiles.prefill_attention(card, heads // kv_heads, dim)
         if special := tiles.hopper_attention(card, heads // kv_heads, dim, page_size):
             from qwlab.kernels.hopper.attention import prefill

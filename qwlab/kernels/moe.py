@@ -1,11 +1,14 @@
 """Experts. A few tokens take three launches and no sorting; more are grouped by expert for the matrix units."""
 
+from dataclasses import replace
+from typing import cast
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from qwlab.kernels import tiles
+from qwlab.kernels import offload, tiles
 from qwlab.kernels.launch import card_of, ceil_div, launch, power_of_two, silu, wait
 from qwlab.kernels.linear import linear
 from qwlab.kernels.matmul import matmul
@@ -28,16 +31,18 @@ def _reroute(logits, EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr, PICKS: t
 
 @triton.jit
 def _gate_up(h, inputs, norm, gate, gate_scales, gate_zeros, gate_order, up, up_scales, up_zeros, up_order, hidden,
-             eps, STRIDE: tl.constexpr, N: tl.constexpr, K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
-             CODING: tl.constexpr, SHARED: tl.constexpr, EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr,
-             PICKS: tl.constexpr, PICK_BLOCK: tl.constexpr, ROWS: tl.constexpr, BLOCK_K: tl.constexpr,
-             WARPS: tl.constexpr, PDL: tl.constexpr):  # fmt: skip
+             lines, eps, STRIDE: tl.constexpr, N: tl.constexpr, K: tl.constexpr, BITS: tl.constexpr,
+             GROUP: tl.constexpr, CODING: tl.constexpr, SHARED: tl.constexpr, EXPERTS: tl.constexpr,
+             EXPERT_BLOCK: tl.constexpr, PICKS: tl.constexpr, PICK_BLOCK: tl.constexpr, ROWS: tl.constexpr,
+             BLOCK_K: tl.constexpr, WARPS: tl.constexpr, PDL: tl.constexpr):  # fmt: skip
     """One program computes ROWS activations of one pick of one token, after routing the token for itself."""
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     pick, token = tl.program_id(1), tl.program_id(2)
     wait(PDL)
     ids, _ = _reroute(inputs + token * STRIDE + 2 * SHARED, EXPERTS, EXPERT_BLOCK, PICKS, PICK_BLOCK, True, WARPS)
     expert = tl.max(tl.max(tl.where(tl.arange(0, PICK_BLOCK)[None, :] == pick, ids, 0), 1), 0)
+    if lines is not None:
+        expert = tl.load(lines + expert)
     x = h + token * K
     for block in tl.static_range(tl.constexpr((K + BLOCK_K - 1) // BLOCK_K)):
         k = run_starts(block * BLOCK_K, BLOCK_K, BITS)
@@ -56,7 +61,7 @@ def _gate_up(h, inputs, norm, gate, gate_scales, gate_zeros, gate_order, up, up_
 
 @triton.jit
 def _down(hidden, inputs, down, scales, zeros, order, shared, shared_scales, shared_zeros, shared_order, residual, out,
-          STRIDE: tl.constexpr, N: tl.constexpr, K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
+          lines, STRIDE: tl.constexpr, N: tl.constexpr, K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
           CODING: tl.constexpr, SHARED_BITS: tl.constexpr, SHARED_GROUP: tl.constexpr, SHARED_CODING: tl.constexpr,
           SHARED_BLOCK: tl.constexpr, SHARED: tl.constexpr, EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr,
           PICKS: tl.constexpr, PICK_BLOCK: tl.constexpr, RENORMALIZE: tl.constexpr, ROWS: tl.constexpr,
@@ -70,6 +75,8 @@ def _down(hidden, inputs, down, scales, zeros, order, shared, shared_scales, sha
     line = inputs + token * STRIDE
     ids, shares = _reroute(line + 2 * SHARED, EXPERTS, EXPERT_BLOCK, PICKS, PICK_BLOCK, RENORMALIZE, WARPS)
     ids, shares = tl.max(ids, 0), tl.max(shares, 0)
+    if lines is not None:
+        ids = tl.load(lines + ids)
     y = tl.zeros((ROWS,), tl.float32)
     for block in tl.static_range(tl.constexpr((PICKS * K + BLOCK_K - 1) // BLOCK_K)):
         # The picks lie end to end, as one long row.
@@ -122,25 +129,33 @@ def _combine(results, shares, activations, shared, residual, out, tokens, WIDTH:
     tl.store(out + token * WIDTH + columns, total + y, inside)
 
 
+def _cached(weights: ExpertWeights) -> ExpertWeights:
+    gate, up, down = weights.cache.pool.stacks
+    return replace(weights, gate=gate, up=up, down=down)
+
+
 def _few_tokens(
     h: Tensor, weights: ExpertWeights, spec: ExpertSpec, residual: Tensor | None, inputs: Tensor | None
 ) -> Tensor:
     (tokens, size), out = h.shape, torch.empty_like(h)
     inputs = linear(h, weights.inputs, norm=weights.norm, residual=inputs, out=inputs)
-    hidden = h.new_empty(tokens, spec.picks, spec.width)
+    hidden, lines = h.new_empty(tokens, spec.picks, spec.width), None
+    if weights.cache:
+        offload.fetch(weights.cache, spec, tokens, inputs=inputs)
+        weights, lines = _cached(weights), weights.cache.lines
     common = {"STRIDE": inputs.stride(0), **sizes(spec)}
     stored = layout(weights.gate)
     tile = tiles.expert_gate_up(card_of(h), tokens, size, stored["BITS"], stored["CODING"])
     launch(
         _gate_up, (ceil_div(spec.width, tile["ROWS"]), spec.picks, tokens),
-        h, inputs, weights.norm.weight, *pointers(weights.gate), *pointers(weights.up), hidden, weights.norm.eps,
-        N=spec.width, K=size, WARPS=tile["num_warps"], **common, **stored, **tile,
+        h, inputs, weights.norm.weight, *pointers(weights.gate), *pointers(weights.up), hidden, lines,
+        weights.norm.eps, N=spec.width, K=size, WARPS=tile["num_warps"], **common, **stored, **tile,
     )  # fmt: skip
     stored = layout(weights.down)
     tile = tiles.expert_down(card_of(h), tokens, spec.picks * spec.width, stored["BITS"], stored["CODING"])
     launch(
         _down, (ceil_div(size, tile["ROWS"]), tokens),
-        hidden, inputs, *pointers(weights.down), *pointers(weights.shared_down), residual, out,
+        hidden, inputs, *pointers(weights.down), *pointers(weights.shared_down), residual, out, lines,
         N=size, K=spec.width, RENORMALIZE=spec.renormalize, SHARED_BLOCK=power_of_two(spec.shared_width),
         WARPS=tile["num_warps"], **layout(h if weights.shared_down is None else weights.shared_down, "SHARED_"),
         **common, **stored, **tile,
@@ -152,9 +167,14 @@ def _many_tokens(
     h: Tensor, weights: ExpertWeights, spec: ExpertSpec, residual: Tensor | None, inputs: Tensor | None
 ) -> Tensor:
     (tokens, size), out = h.shape, torch.empty_like(h)
+    if weights.cache:
+        offload.fetch_ahead(weights.cache, spec, tokens)
     counts = h.new_empty(power_of_two(spec.count), dtype=torch.int32)
     x = rms_norm(h, weights.norm, clear=counts)
     shares, routing, activations = route(linear(x, weights.inputs, residual=inputs, out=inputs), spec, counts)
+    if weights.cache:
+        routing = cast(Tensor, offload.fetch(weights.cache, spec, tokens, counts=counts)), routing[1]
+        weights = _cached(weights)
     shared = weights.shared_down
     if isinstance(shared, QuantWeight):
         residual, shared = linear(activations, Projection((shared,)), residual=residual), None

@@ -1,9 +1,11 @@
 """Query and key norms, rotary positions, and the write into the pages."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from qwlab.kernels.fp8 import encode
 from qwlab.kernels.launch import ceil_div, launch, wait
 from qwlab.ops.types import Batch, Pages
 from qwlab.ops.weights import AttentionWeights
@@ -42,6 +44,8 @@ def _rotate_and_store(qkv, q_norm, k_norm, rope, q, keys, values, positions, sea
         other *= scale * tl.where(is_q, tl.load(q_norm + partner), tl.load(k_norm + partner))
     y = x * cos + tl.where(leads, -other, other) * sin
     tl.store(q + (token * HEADS + head) * DIM + dims, y, is_q)
+    if keys.dtype.element_ty == tl.uint8:
+        y, value = encode(y), encode(value)
     tl.store(keys + at, y, is_k & (position >= 0))
     tl.store(values + at, value, is_k & (position >= 0))
 
@@ -49,6 +53,8 @@ def _rotate_and_store(qkv, q_norm, k_norm, rope, q, keys, values, positions, sea
 def rotate_and_store(qkv: Tensor, weights: AttentionWeights, spec: AttentionSpec, pages: Pages, batch: Batch) -> Tensor:
     q = qkv.new_empty(len(qkv), spec.heads, spec.head_dim)
     q_norm, k_norm, block = weights.q_norm, weights.k_norm, max(1024 // spec.head_dim, 1)
+    if pages.keys.itemsize == 1:
+        pages = Pages(*(pool.view(torch.uint8) for pool in pages))
     launch(
         _rotate_and_store, (len(qkv), ceil_div(spec.heads + spec.kv_heads, block)),
         qkv, q_norm and q_norm.weight, k_norm and k_norm.weight, batch.rope, q, *pages,

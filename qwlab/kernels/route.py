@@ -78,18 +78,24 @@ def _add(a, b):
 
 @triton.jit
 def find_tile(counts, every, tile, tokens, EXPERTS: tl.constexpr, BLOCK_T: tl.constexpr):
-    """The expert of one of all experts' tiles, where its tokens start in `members`, and how many: none if spare."""
+    """The expert of one of all experts' tiles, where its tokens start in `members`, and how many: none if spare.
+
+    An int64 count has in its upper half the expert's line in a cache, which is then given in the expert's place.
+    """
     if counts is None:
         return tl.cast(0, tl.int64), tile.to(tl.int64) * BLOCK_T, tl.minimum(tokens - tile * BLOCK_T, BLOCK_T)
     else:
-        each = tl.load(counts + every, every < EXPERTS, 0)
+        each = tl.load(counts + every, every < EXPERTS, 0).to(tl.int32)
         tiles_each = (each + BLOCK_T - 1) // BLOCK_T
         rank = (tile + tiles_each - tl.associative_scan(tiles_each, 0, _add)) * BLOCK_T
         # One reduction finds all three.
         packed = (rank.to(tl.int64) << 32) + (every << 16) + tl.minimum(each - rank, BLOCK_T)
         found = tl.reduce(tl.where((rank >= 0) & (rank < each), packed, 0), 0, _add)
         expert = found >> 16 & 0xFFFF
-        return expert, expert * tokens + (found >> 32), (found & 0xFFFF).to(tl.int32)
+        line = expert
+        if counts.dtype.element_ty == tl.int64:
+            line = tl.load(counts + expert) >> 32
+        return line, expert * tokens + (found >> 32), (found & 0xFFFF).to(tl.int32)
 
 
 def sizes(spec: ExpertSpec) -> dict[str, int]:

@@ -39,6 +39,11 @@ def expert_down(card: Card, tokens: int, k: int, bits: int, coding: str) -> Tile
     return {"ROWS": rows, "BLOCK_K": min(power_of_two(k), 4096), "num_warps": bits // 2}
 
 
+def expert_copy(card: Card, ahead: bool) -> tuple[int, int]:
+    """Programs and their warps. A copy that runs beside the step's kernels leaves them nearly all the processors."""
+    return min(8 if ahead else 64, card.processors), 8
+
+
 def _ahead(n: int, k: int) -> int:
     """How much of each row to prefetch. More than this of a large matrix holds up the kernel before."""
     return k if n * k <= 2**23 else min(k, 2**21 // n // 64 * 64)
@@ -68,7 +73,8 @@ def matmul(card: Card, tokens: int, n: int, k: int, span: int, gated: bool, rout
         stages = 4 if tokens <= 32 else 3
         tile = {"BLOCK_N": 64, "BLOCK_T": max(power_of_two(tokens), 16), "BLOCK_K": math.gcd(k, 128)}
         return tile | {"AHEAD": _ahead(n, k), "num_stages": 6 if card.shared_bytes > ROOMY and n <= 4096 else stages}
-    block_t = 16 if tokens <= 12 else 64 if tokens <= 192 else 128
+    cramped = span and 100 <= card.capability < 120  # there, expanded codes also go into tensor memory
+    block_t = 16 if tokens <= 12 else 64 if tokens <= 192 or cramped else 128
     block_k = span or math.gcd(k, 64)
     block_n = 64 if gated or block_t == 16 else 128
     stages = 4 if block_t == 16 else 3 if card.shared_bytes > ROOMY else 2
@@ -92,13 +98,15 @@ def hopper_attention(card: Card, group: int, dim: int, page_size: int) -> Tile |
     return {"PACK": 2, "BLOCK": block, "num_warps": 4, "maxnreg": 168}
 
 
-def decode_attention(card: Card, programs: int, dim: int) -> tuple[int, int, Tile]:
+def decode_attention(card: Card, programs: int, query_size: int, fp8: bool) -> tuple[int, int, Tile]:
     """For `programs` pairs of row and kv head: the most splits a row, how many fill the card, and the tile."""
     fill = min(max(2 * card.processors // programs, 1), MOST_SPLITS)
     splits = max(fill, min(ceil_div(4096, programs), 16)) if card.capability else fill
     if card.invariant:
         splits, fill = (32, 16) if card.capability else (2, 2)
-    return splits, fill, {"BLOCK": 32 if card.capability else 64, "num_warps": 4, "num_stages": 3}
+    cramped = query_size >= 64 * 256 and card.shared_bytes < 128 * 1024
+    block = 64 if not card.capability or (fp8 and query_size <= 32 * 256) else 32
+    return splits, fill, {"BLOCK": block, "num_warps": 4, "num_stages": 2 if cramped else 3}
 
 
 def prefill_attention(card: Card, group: int, dim: int) -> Tile:

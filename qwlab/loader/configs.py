@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +59,11 @@ class Metadata:
                 each = self._matrix_bytes("layers.0.mlp.gate", (padding, self.spec.hidden_size), itemsize)
                 total += self.spec.count("experts") * each
         return total
+
+    def expert_bytes(self, itemsize: int) -> int:
+        """The routed experts' part of that, without the draft head's."""
+        experts = model_layout(replace(self.spec, draft_vocab_size=0)).experts
+        return sum(self._matrix_bytes(module.format(0), shape, itemsize) for module, shape in experts.items())
 
     def tokenizer(self, folder: Path) -> Tokenizer:
         return Tokenizer(folder)

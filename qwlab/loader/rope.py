@@ -5,12 +5,14 @@ worth a hundredth of a radian.
 """
 
 import math
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from qwlab.errors import ConfigError
 from qwlab.loader.fields import Fields
-from qwlab.spec import RopeSpec
+from qwlab.spec import ModelSpec, RopeSpec
 
 Floats = NDArray[np.floating]
 _SHARED_KEYS = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
@@ -29,8 +31,7 @@ def read_rope(config: Fields, head_dim: int, *, fraction: float, adjacent: bool)
     rope.require(0 < dims <= head_dim and dims % 2 == 0, "partial_rotary_factor", f"{dims} dims cannot turn in pairs")
     theta = rope.number("rope_theta", 10_000.0)
     rope.require(theta > 1, "rope_theta", "it must exceed 1")
-    exponents = np.arange(0, dims, 2, dtype=np.float32) / dims
-    periods = (float(np.float32(theta)) ** exponents.astype(np.float64)).astype(np.float32)
+    periods = _periods(theta, dims)
 
     positions = config.size("max_position_embeddings")
     original = rope.size("original_max_position_embeddings", positions)
@@ -42,7 +43,26 @@ def read_rope(config: Fields, head_dim: int, *, fraction: float, adjacent: bool)
         positions = max(positions, int(factor * original))
     elif kind == "llama3":
         frequencies = _llama3(rope, frequencies, original)
-    return RopeSpec(dims, tuple(frequencies.tolist()), amplitude, adjacent), positions
+    trained = 0 if kind == "llama3" else original
+    return RopeSpec(dims, tuple(frequencies.tolist()), amplitude, adjacent, theta, trained), positions
+
+
+def stretch(spec: ModelSpec, factor: float) -> ModelSpec:
+    """With YaRN at its default settings, in place of any that the config has."""
+    rope, defaults = spec.attention.rope, Fields({})
+    if not rope.trained_positions:
+        raise ConfigError("YARN_FACTOR is set, but this model's positions are already stretched, by Llama 3's method.")
+    # Qwen3's config adds 8,192 positions for a prompt to the 32,768 that its model card stretches.
+    trained = 32_768 if spec.family.startswith("qwen3") and rope.trained_positions == 40_960 else rope.trained_positions
+    frequencies = _yarn(defaults, _periods(rope.theta, rope.dims), rope.theta, factor, trained)
+    rope = replace(rope, frequencies=tuple(frequencies.tolist()), amplitude=_yarn_amplitude(defaults, factor))
+    positions = max(rope.trained_positions, int(factor * trained))
+    return replace(spec, attention=replace(spec.attention, rope=rope), max_positions=positions)
+
+
+def _periods(theta: float, dims: int) -> Floats:
+    exponents = np.arange(0, dims, 2, dtype=np.float32) / dims
+    return (float(np.float32(theta)) ** exponents.astype(np.float64)).astype(np.float32)
 
 
 def _yarn(rope: Fields, periods: Floats, theta: float, factor: float, original: int) -> Floats:

@@ -7,6 +7,7 @@ vocabulary; the embedding, norms and routers are copied.
 import logging
 import math
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -54,7 +55,9 @@ def load_weights(
     rank: int = 0,
     ranks: int = 1,
     progress: bool = True,
+    offload: Callable[[object], None] = lambda weights: None,
 ) -> ModelWeights:
+    """`offload` gets each block's routed experts, and an embedding that is not the head, once they are read."""
     assert 0 <= rank < ranks
     if obstacle := metadata.spec.cannot_split(ranks):
         raise ConfigError(obstacle)
@@ -76,7 +79,7 @@ def load_weights(
     ):
         files = [opened.enter_context(open(path, "rb")) for path in inventory.paths]
         reader = Reader(files, device, pool, lambda count: bar.update(min(count, total - bar.n)))
-        weights = _Builder(metadata.spec, inventory, reader, dtype, rank, ranks).model()
+        weights = _Builder(metadata.spec, inventory, reader, dtype, rank, ranks).model(offload)
         bar.update(total - bar.n)  # other ranks' slices and symmetric zeros go unread
     if device.type == "cuda":
         torch.cuda.synchronize(device)
@@ -129,17 +132,22 @@ class _Builder:
     rank: int
     ranks: int
 
-    def model(self) -> ModelWeights:
+    def model(self, offload: Callable[[object], None]) -> ModelWeights:
         vocabulary, hidden = range(self.spec.vocab_size), range(self.spec.hidden_size)
         cut = Cut([self.inventory.embedding], vocabulary, hidden)
         (embedding,) = load_projection(self.reader, [cut], self.dtype).parts
         assert isinstance(embedding, Tensor)
+        offload(None if self.spec.tied_head else embedding)
         rows = self.share(len(vocabulary))
         if "lm_head" in self.inventory.linears:
             head = self.by_output([("lm_head", rows)])
         else:
             head = Projection((embedding if self.ranks == 1 else embedding[rows.start : rows.stop],))
-        blocks = tuple(self.block(f"layers.{index}", block) for index, block in enumerate(self.spec.blocks))
+        blocks: tuple[BlockWeights, ...] = ()
+        for index, block in enumerate(self.spec.blocks):
+            blocks += (self.block(f"layers.{index}", block),)
+            if isinstance(ffn := blocks[-1].ffn, ExpertWeights):
+                offload((ffn.gate, ffn.up, ffn.down))
         draft = self.draft_head() if self.spec.draft_vocab_size else None
         return ModelWeights(embedding, blocks, self.norm("norm"), head, draft)
 

@@ -10,6 +10,7 @@ from qwlab.ops.weights import AttentionWeights
 from qwlab.spec import AttentionSpec, RopeSpec
 
 SCORES_AT_ONCE = 2**25
+FP8, FP8_LARGEST = torch.float8_e4m3fn, 448.0
 
 
 def rope_table(rope: RopeSpec, length: int, device: torch.device) -> Tensor:
@@ -47,6 +48,8 @@ def rotate_and_store(qkv: Tensor, weights: AttentionWeights, spec: AttentionSpec
     q, k = _rotate_(torch.cat([q, k], 1), batch.rotations, spec.rope).split_with_sizes([spec.heads, spec.kv_heads], 1)
     places = batch.places(pages.keys.shape[1])
     for pool, new in zip(pages, (k, v), strict=True):
+        if pool.dtype == FP8:
+            pool, new = pool.view(torch.uint8), new.clamp(-FP8_LARGEST, FP8_LARGEST).to(FP8).view(torch.uint8)
         pool.flatten(0, 1).index_copy_(0, places.written, new if places.live is None else new[places.live])
     return q.contiguous()  # as the attention kernel expects, should it be the one to follow
 
@@ -57,7 +60,7 @@ def attend(q: Tensor, gate: Tensor | None, pages: Pages, batch: Batch) -> Tensor
     _, page_size, kv_heads, dim = pages.keys.shape
     keys, values = (pool.view(1, -1, kv_heads, dim) for pool in pages)
     for row, lines in zip(batch.rows, batch.places(page_size).context, strict=True):
-        k, v = keys.index_select(1, lines).transpose(1, 2), values.index_select(1, lines).transpose(1, 2)
+        k, v = (pool.index_select(1, lines).to(q.dtype).transpose(1, 2) for pool in (keys, values))
         # The heads that share a kv head become more rows of one query matrix, so k and v are not repeated.
         if len(lines) == row.position + 1:
             y = F.scaled_dot_product_attention(q[row.tokens].reshape(1, kv_heads, -1, dim), k, v)

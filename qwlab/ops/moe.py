@@ -5,6 +5,7 @@ from torch import Tensor
 
 from qwlab.ops.linear import linear, matmul, swiglu
 from qwlab.ops.norm import rms_norm
+from qwlab.ops.offload import fetch
 from qwlab.ops.weights import ExpertWeights
 from qwlab.spec import ExpertSpec
 
@@ -28,11 +29,16 @@ def moe(
     inputs = linear(x, weights.inputs, residual=inputs, out=inputs)
     ids, shares = route(inputs, spec)
     total = h.new_zeros(h.shape, dtype=shares.dtype)
-    for expert in ids.unique().tolist():
+    lines = experts = ids.unique()
+    gate, up, down = weights.gate, weights.up, weights.down
+    if cache := weights.cache:
+        fetch(cache, experts, cache.keeps(len(h), spec.picks))
+        lines, (gate, up, down) = cache.lines[experts], cache.pool.stacks
+    for expert, line in zip(experts.tolist(), lines.tolist(), strict=True):
         tokens, picks = (ids == expert).nonzero(as_tuple=True)
         mine = x[tokens]
-        hidden = F.silu(matmul(mine, weights.gate[expert])) * matmul(mine, weights.up[expert])
-        total.index_add_(0, tokens, matmul(hidden, weights.down[expert]) * shares[tokens, picks, None])
+        hidden = F.silu(matmul(mine, gate[line])) * matmul(mine, up[line])
+        total.index_add_(0, tokens, matmul(hidden, down[line]) * shares[tokens, picks, None])
     if weights.shared_down is not None:
         mix = inputs[:, 2 * spec.shared_width + spec.count, None].sigmoid()
         total += mix * matmul(swiglu(inputs[:, : 2 * spec.shared_width]), weights.shared_down)

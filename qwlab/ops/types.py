@@ -122,6 +122,7 @@ class Batch:
     adapters: Tensor | None = None  # [tokens]: slots, 0 for none. None if no row has an adapter.
     taps: Taps | None = None
     deferred: Tensor | None = None  # [decodes]: updates that each one's state lacks. None if this step defers none.
+    wide_pages: Pages | None = None  # with 8-bit pages, room for one block's in the activations' type
 
     @cached_property
     def decode_positions(self) -> Tensor:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -83,6 +83,7 @@ class ExpertWeights:
     down: Matrix  # [experts, hidden, width]
     shared_down: Matrix | None
     shared_origins: tuple[Origin, ...] = ()
+    cache: Any = None  # an `ExpertCache`, if gate, up and down are in host memory
 
 
 @dataclass(frozen=True)

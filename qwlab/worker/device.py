@@ -4,16 +4,22 @@ import gc
 import logging
 import os
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from qwlab.config import Config
 from qwlab.errors import ConfigError
 from qwlab.ops import TORCH, Ops
 from qwlab.spec import ModelSpec
+from qwlab.worker.toolchain import refuse_old_driver, require_compiler
 
 log = logging.getLogger("qwlab")
+
+CONTROL_GROUP = Path("/sys/fs/cgroup")
 
 
 def named_gpus(config: Config) -> tuple[int, ...] | None:
@@ -29,6 +35,7 @@ def choose_devices(config: Config) -> list[torch.device]:
     if config.device in ("cpu", "mps"):
         return [torch.device(config.device)]
     if not torch.cuda.is_available():
+        refuse_old_driver()
         if config.device == "cuda" or numbers:
             asked = "DEVICE is cuda" if config.device == "cuda" else "CUDA_VISIBLE_DEVICES names a GPU"
             raise ConfigError(f"{asked}, but torch {torch.__version__} finds none. Set DEVICE=cpu to run without one.")
@@ -72,10 +79,27 @@ def smi_name(device: torch.device) -> str:
     return f"{f'GPU {listed.index(uuid)}' if uuid in listed else device} ({torch.cuda.get_device_name(device)})"
 
 
+def shares_host_memory(device: torch.device) -> bool:
+    """As on a DGX Spark. CUDA then counts the page cache as used, though it is given up when memory is wanted."""
+    return bool(getattr(torch.cuda.get_device_properties(device), "is_integrated", False))
+
+
 def free_bytes(device: torch.device) -> int:
     """Asks the driver, since asking torch would leave a context on a card that we may not use."""
+    if shares_host_memory(device):
+        return free_host_bytes()
     free = _ask_each_gpu(lambda nvml, gpu: (nvml.nvmlDeviceGetUUID(gpu), nvml.nvmlDeviceGetMemoryInfo(gpu).free))
     return dict(free).get(uuid_of(device), torch.cuda.get_device_properties(device).total_memory)
+
+
+def free_host_bytes() -> int:
+    """What could be had without swapping, the page cache included, and within a container's limit."""
+    available = psutil.virtual_memory().available
+    with suppress(OSError, ValueError, KeyError):  # no such group, or its limit is "max"
+        counts = dict(line.split() for line in (CONTROL_GROUP / "memory.stat").read_text().splitlines())
+        used = int(counts["anon"]) + int(counts["shmem"])
+        available = min(available, int((CONTROL_GROUP / "memory.max").read_text()) - used)
+    return int(available)
 
 
 def _smi_uuids() -> list[str]:
@@ -103,6 +127,8 @@ def choose_ops(config: Config, spec: ModelSpec, device: torch.device, dtype: tor
     if obstacle is None:
         from qwlab.kernels import TRITON
 
+        if device.type == "cuda":
+            require_compiler()
         return TRITON
     if config.kernels == "triton":
         raise ConfigError(f"KERNELS is triton, but {obstacle}.")
@@ -111,6 +137,8 @@ def choose_ops(config: Config, spec: ModelSpec, device: torch.device, dtype: tor
 
 
 def _obstacle(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> str | None:
+    if torch.version.hip:
+        return "the kernels are written for NVIDIA's GPUs, and this torch is built for ROCm"
     try:
         import triton
     except ImportError:

@@ -10,13 +10,15 @@ from qwlab.config import Config
 from qwlab.errors import BudgetError
 from qwlab.loader.metadata import Metadata
 from qwlab.loader.weights import load_weights
-from qwlab.memory import MemoryPlan, choose_dtype, plan_memory, share_of_weights
+from qwlab.memory import HostWeights, MemoryPlan, choose_dtype, plan_memory
 from qwlab.model.comm import ALONE, Comm
 from qwlab.model.decoder import Decoder
 from qwlab.ops import TORCH
 from qwlab.spec import ModelSpec
 from qwlab.step import CHUNK
-from qwlab.worker.device import choose_ops, release_memory
+from qwlab.worker.device import choose_ops, free_host_bytes, release_memory, shares_host_memory
+from qwlab.worker.offload import host_weights, move_to_host
+from qwlab.worker.ranks.placement import expected_weights
 from qwlab.worker.worker import DeviceWorker
 
 log = logging.getLogger("qwlab")
@@ -36,19 +38,24 @@ def load_worker(
     # Tensors made in a caller's inference mode could not be written to outside it, and would not count edits.
     with torch.inference_mode(False), torch.cuda.device(device) if on_gpu else nullcontext():
         release_memory()
-        free = torch.cuda.mem_get_info(device)[0] // sharing if on_gpu else None
+        free = None
+        if on_gpu:
+            free = (free_host_bytes() if shares_host_memory(device) else torch.cuda.mem_get_info(device)[0]) // sharing
         before = torch.cuda.memory_reserved(device) if on_gpu else 0
-        expected = share_of_weights(spec, metadata.weight_bytes(itemsize), itemsize, comm.ranks)
-        agree_on_plan(comm, spec, config, dtype_name, free, expected)  # refuse before reading any weights
+        weights, host = expected_weights(config, metadata, itemsize, comm.ranks)
+        agree_on_plan(comm, spec, config, dtype_name, free, weights, host=host)  # refuse before reading any weights
         try:
             tensors = load_weights(
-                folder, metadata, device=device, dtype=dtype, rank=comm.rank, ranks=comm.ranks, progress=comm.rank == 0
-            )
+                folder, metadata, device=device, dtype=dtype, rank=comm.rank, ranks=comm.ranks, progress=comm.rank == 0,
+                offload=move_to_host if host and on_gpu else lambda weights: None,
+            )  # fmt: skip
             model = Decoder(tensors, spec, comm)
-            weights = torch.cuda.memory_reserved(device) - before if on_gpu else model.nbytes
+            host = host_weights(model) if host else None
+            held_here = model.nbytes - (host.nbytes if host else 0)
+            weights = torch.cuda.memory_reserved(device) - before if on_gpu else held_here
             unforeseen = 0
             while True:
-                plan = agree_on_plan(comm, spec, config, dtype_name, free, weights, unforeseen)
+                plan = agree_on_plan(comm, spec, config, dtype_name, free, weights, unforeseen, host)
                 worker = DeviceWorker(model, ops, plan)
                 worker.warm_up()
                 if not on_gpu:
@@ -66,12 +73,20 @@ def load_worker(
 
 
 def agree_on_plan(
-    comm: Comm, spec: ModelSpec, config: Config, dtype: str, free: int | None, weights: int, unforeseen: int = 0
+    comm: Comm,
+    spec: ModelSpec,
+    config: Config,
+    dtype: str,
+    free: int | None,
+    weights: int,
+    unforeseen: int = 0,
+    host: HostWeights | None = None,
 ) -> MemoryPlan:
     """One plan for all ranks, since they share page and slot ids. It fits the tightest. `free` is None off a GPU."""
     plan = plan_memory(
         spec, config, weight_bytes=comm.most(weights), dtype=dtype, on_gpu=free is not None,
         free_bytes=None if free is None else -comm.most(-free), unforeseen_bytes=unforeseen, ranks=comm.ranks,
+        host=HostWeights(*map(comm.most, host)) if host else None,
     )  # fmt: skip
     if not plan.fits:
         raise BudgetError(repr(plan))

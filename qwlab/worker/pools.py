@@ -20,8 +20,10 @@ class Pools:
                 for name, (layers, shape, dtype) in tensors.items()
             }
 
-        self.layout, self.delta = CacheLayout.of(spec, plan.page_size, plan.dtype), spec.delta
+        self.layout, self.delta = CacheLayout.of(spec, plan.page_size, plan.dtype, plan.kv_dtype), spec.delta
         self.paged, self.slotted = allocate(self.layout.pages, plan.pages), allocate(self.layout.slots, plan.slots)
+        wide = allocate(self.layout.wide_pages, plan.pages)
+        self.wide_pages = Pages(wide["keys"][0], wide["values"][0]) if wide else None
         delta = spec.delta or DeltaSpec(0, 0, 0, 0)
         journal = self.slotted["states"].new_empty(
             spec.count("delta"), plan.drafting_rows * ROUND, sum(delta.journal_parts)

@@ -1,6 +1,6 @@
 """What the engine asks of whoever holds the tensors: a `DeviceWorker` in this process, or a `RankGroup` of several."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
 from qwlab.loader.lora import Pairs
@@ -38,6 +38,9 @@ class Worker(Protocol):
 
     def set_encoders(self, encoders: dict[bytes, Encoder | None], adapter_bytes: int) -> int:
         """The same for the encoders of features probes, by digest. None stands for one that it has already."""
+
+    def each(self, function: Callable[..., Any], /, *args: Any) -> list[Any]:
+        """`function(worker, *args)` for each rank's `DeviceWorker`; no step may be in flight."""
 
     def hooks(self) -> tuple[Hashable, ...]:
         """Identifies the torch hooks that are registered on the model."""

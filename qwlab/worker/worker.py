@@ -1,7 +1,7 @@
 """One device's model, pools and graphs. `protocol.py` says what its methods promise."""
 
 import time
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -24,6 +24,7 @@ from qwlab.worker.device import release_memory
 from qwlab.worker.graphs import Graphs, all_padding, shapes_for
 from qwlab.worker.inputs import Shape, flatten, is_decode, unpack
 from qwlab.worker.inspect.prober import Prober, Reduction
+from qwlab.worker.offload import Offload
 from qwlab.worker.pools import Pools
 from qwlab.worker.seats import SeatTables, download, upload
 from qwlab.worker.speculate import Speculator
@@ -42,6 +43,7 @@ class Pending:
     events: list[torch.cuda.Event] = field(default_factory=list)
     host_ms: float = 0.0
     reductions: Sequence[Reduction] = ()
+    tally: Tensor | None = None  # of offloaded experts
 
 
 class DeviceWorker:
@@ -62,6 +64,7 @@ class DeviceWorker:
         self._prober = Prober(model, self.pools, self.tables.seats)
         self._deferred = DeferredUpdates(self.pools, plan.seats)
         self._watch = ModelWatch(model)
+        self._offload = Offload(model, plan) if plan.host else None
         self.graphs: Graphs | None = None
         self.spare_bytes: int | None = None  # what a GPU's budget has left after start-up
         if self.on_gpu:
@@ -74,11 +77,27 @@ class DeviceWorker:
     def graph_count(self) -> int:
         return len(self.graphs or ())
 
+    def each(self, function: Callable[..., Any], /, *args: Any) -> list[Any]:
+        return [function(self, *args)]
+
+    @contextmanager
+    def settled(self, copies: Step) -> Iterator[None]:
+        """Inside, the pools may be read and written: these copies and all deferred updates have been made."""
+        with self._running():
+            self._deferred.prepare(copies, False, self.ops)
+            self.pools.copy(copies)
+            with self._in_workspace():
+                yield
+
     def hooks(self) -> tuple[Hashable, ...]:
         return self._watch.hooks()
 
     def weight_edits(self) -> int:
-        return self._watch.weight_edits()
+        count = self._watch.weight_edits()
+        if self._offload:
+            with self._running():
+                self._offload.follow_edits(count)
+        return count
 
     def problem(self) -> Problem | None:
         return None
@@ -98,6 +117,8 @@ class DeviceWorker:
             if self.model.comm.capturable:
                 self.graphs = Graphs(self.plan, self.device, partial(self.forward, ops=self.ops), self._rehearse)
                 self.graphs.capture(self.graphs.shapes)
+            if self._offload:
+                self._offload.forget_warm_up()
 
     def set_adapters(self, adapters: dict[int, Pairs]) -> int:
         with self._running():
@@ -126,6 +147,8 @@ class DeviceWorker:
         shape = inputs.shape._replace(adapted=step.adapted)
         with self._running(hooks=eager is not None), ExitStack() as stack:
             self._mark(pending)
+            if self._offload:
+                stack.push(self._offload.after_step)
             pending.reductions, shape = self._prober.prepare(rows, order, shape)
             needs_eager = shape.edited or any(row.targets for row in rows) or (pending.reductions and not shape.probed)
             if self.graphs and not (eager or needs_eager) and (padded := self.graphs.fit(shape)):
@@ -150,6 +173,8 @@ class DeviceWorker:
                 pending.chosen = download(self._chosen[:count])
             if top:
                 pending.top = download(ops.likeliest(self._logits[:count], top))
+            if self._offload:
+                pending.tally = self._offload.tally()
             self._mark(pending)
         pending.host_ms = (time.perf_counter() - started) * 1000
         return pending
@@ -182,12 +207,15 @@ class DeviceWorker:
             results[index].failed |= bool(scores.isnan().any())
         for reduction in pending.reductions:
             reduction.deliver(results)
-        return Result(results, device_ms, pending.graphed)
+        experts = self._offload.news(pending.tally) if self._offload and pending.tally is not None else (0, 0)
+        return Result(results, device_ms, pending.graphed, experts)
 
     def close(self) -> None:
         """Drop every tensor, whoever still refers to this object."""
         if self.on_gpu:
             torch.cuda.synchronize(self.device)
+        if self._offload:
+            self._offload.close()
         vars(self).clear()
         release_memory()
 
@@ -207,6 +235,8 @@ class DeviceWorker:
         tokens, positions, slots = ops.read_cursors(tokens, positions, seat_ids, seats)
         prefills, chunks = prefills.view(-1, 4), chunks.view(-1, 4)
         batch = Batch(tokens, positions, seat_ids, slots, seats.pages, self._rope, shape.decodes, prefills, chunks)
+        if self.pools.wide_pages:
+            batch = replace(batch, wide_pages=self.pools.wide_pages)
         if shape.adapted:
             batch = replace(batch, adapters=seats.table[:, Field.ADAPTER][seat_ids])
         if defer and self._deferred.suits(shape):

@@ -195,7 +195,7 @@ def test_plan_prints_the_plan_and_fails_if_it_does_not_fit(qwlab, tiny):
     expected = plan(Config(model_path=tiny, device="cuda", max_gpu_memory_gb=24))
     assert qwlab("plan", "--device", "cuda", "--max-gpu-memory-gb", 24)[:2] == (0, f"{expected!r}\n")
     status, out, _ = qwlab("plan", "--device", "cuda", "--max-gpu-memory-gb", 2.5)
-    assert status == 1 and "raise MAX_GPU_MEMORY_GB" in out
+    assert status == 1 and "MAX_GPU_MEMORY_GB=3" in out
 
 
 def test_check_exits_with_its_verdict(qwlab):

@@ -239,7 +239,7 @@ def test_every_tensor_of_the_draft_head_is_read_and_planned_for(start, tmp_path)
     folder = shutil.copytree(MINIATURE, tmp_path / "cut")
     for name in ("mtp.fc.weight", "mtp.layers.0.mlp.experts.7.down_proj.weight"):
         write_tensors(folder, {key: t for key, t in read_tensors(MINIATURE).items() if key != name})
-        with pytest.raises(qwlab.CheckpointError, match=f"lacks the tensor {name}. SPECULATION=ngram"):
+        with pytest.raises(qwlab.CheckpointError, match=f"lacks the tensor {name}. .*SPECULATION=ngram"):
             start(folder, speculation="mtp")
         assert start(folder, speculation="ngram").status().state == "ready"
 

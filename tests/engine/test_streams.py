@@ -95,7 +95,7 @@ def test_an_interrupted_batch_hands_over_what_it_has(start):
     assert (done.tokens, begun.finish_reason, unbegun.tokens) == (truth(ids(9), 5), "abort", [])
 
 
-@pytest.mark.parametrize(("seats", "steps", "read"), [(1, 3, 0), (2, 3, 1), (2, 9, 70)])
+@pytest.mark.parametrize(("seats", "steps", "read"), [(1, 3, 0), (2, 3, 1), (2, 12, 70)])
 @pytest.mark.parametrize("how", ["close", "drop"])
 def test_an_abandoned_stream_stops_while_waiting_reading_or_decoding(start, seats, steps, read, how):
     engine = start(max_num_seqs=seats, max_num_batched_tokens=16)

@@ -82,7 +82,7 @@ def deal(seed, count):
     for mix in mixes:
         if mix.speculation == "mtp" and (mix.form == "gguf" or not mix.family.startswith("qwen3_5")):
             mix.speculation = "ngram"
-        if mix.form == "gguf" and mix.family.endswith("moe"):
+        if mix.form == "gguf" and mix.family.endswith(("moe", "next")):
             mix.ranks = 1  # those files' experts are one group wide, and splitting them is refused
     return mixes
 

@@ -24,6 +24,8 @@ from qwlab.spec import ExpertSpec
 from . import cases
 
 CARDS = {80: (108, 166_912), 86: (82, 101_376), 89: (128, 101_376), 90: (132, 232_448)}
+CARDS |= {100: (148, 232_448), 120: (170, 101_376)}  # processors, and bytes of shared memory
+TENSOR_COLUMNS = 512
 
 
 def pretend(capability, report):
@@ -61,10 +63,14 @@ def disassemble(kernel, flag):
         return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, flag, file.name], text=True)
 
 
-def print_needs(kernel, constants):
+def needs_of(kernel, constants):
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", disassemble(kernel, "-res-usage")).groups())
     needs = {"kernel": kernel.name, "shared": kernel.metadata.shared, "registers": registers, "stack": stack}
-    print(json.dumps(needs | {"constants": constants}), flush=True)
+    return needs | {"columns": getattr(kernel.metadata, "tmem_size", None) or 0, "constants": constants}
+
+
+def print_needs(kernel, constants):
+    print(json.dumps(needs_of(kernel, constants)), flush=True)
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -130,6 +136,23 @@ def launch_mixers():
     TRITON.delta_flush(blocks, spec, batch.chunks, batch.seats)
 
 
+def launch_offloading():
+    spec = cases.HEADLINE_EXPERTS
+    (weights,) = cases.offloaded([cases.experts(2048, spec)], 7000)
+    weights.cache.long_step, weights.cache.leads = 1024, True
+    for tokens in (1, 32, 8192):
+        TRITON.moe(empty(tokens, 2048), weights, spec, residual=None)
+
+
+def launch_fp8_pages():
+    spec, batch = cases.HEADLINE_ATTENTION, cases.make_batch([(5, 1), (0, 70)], rope=cases.HEADLINE_ATTENTION.rope)
+    batch, pages = cases.narrowed(batch, Pages(*empty(2, 8, 16, spec.kv_heads, spec.head_dim)))
+    qkv = empty(71, 2 * (spec.heads + spec.kv_heads) * spec.head_dim)
+    q = TRITON.rotate_and_store(qkv, cases.attention_weights(spec), spec, pages, batch)
+    TRITON.attend(q, split_heads(qkv, spec)[1], pages, batch)
+    TRITON.attend(q[:4], None, pages, replace(batch, decodes=4, width=4, chunks=batch.chunks[:0]))
+
+
 def launch_sampling():
     logits, ids = empty(1, 248_320, dtype=torch.float32), empty(2, dtype=torch.int32)
     seen = empty(1, 248_320, dtype=torch.int8)
@@ -142,7 +165,14 @@ def launch_sampling():
 if __name__ == "__main__":
     pretend(int(sys.argv[1]), print_needs)
     cases.matrix = unwritten_matrix
-    for part in (launch_projections, launch_experts, launch_mixers, launch_sampling):
+    for part in (
+        launch_projections,
+        launch_experts,
+        launch_mixers,
+        launch_offloading,
+        launch_fp8_pages,
+        launch_sampling,
+    ):
         part()
     for kind, tokens in (("decode", 40), ("decode", 200), ("prefill", 1000)):
         with TRITON.invariant(kind):

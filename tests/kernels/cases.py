@@ -5,6 +5,7 @@ import dataclasses
 import torch
 
 from qwlab.ops.attention import rope_table
+from qwlab.ops.offload import ExpertCache, ExpertPool
 from qwlab.ops.quant import QuantWeight
 from qwlab.ops.types import Batch, Pages, Slots
 from qwlab.ops.weights import AttentionWeights, DeltaWeights, ExpertWeights, Norm, Projection
@@ -71,6 +72,19 @@ def experts(hidden, spec, format="int4", shared_format="plain"):
     down = matrix(spec.count, hidden, spec.width, format=format)
     shared = matrix(hidden, spec.shared_width, format=shared_format) if spec.shared_width else None
     return ExpertWeights(norm(hidden), Projection((matrix(outputs, hidden),)), gate, up, down, shared)
+
+
+def offloaded(blocks, lines):
+    """The blocks' ExpertWeights, with caches that share a pool."""
+    stacks = [(weights.gate, weights.up, weights.down) for weights in blocks]
+    pool = ExpertPool(stacks, lines, torch.zeros(2, dtype=torch.int64, device=DEVICE))
+    return [dataclasses.replace(w, cache=ExpertCache(pool, i, stacks[i])) for i, w in enumerate(blocks)]
+
+
+def narrowed(batch, pages):
+    """The same in 8 bits."""
+    room = Pages(*(torch.full_like(pool, torch.nan) for pool in pages))
+    return dataclasses.replace(batch, wide_pages=room), Pages(*(pool.to(torch.float8_e4m3fn) for pool in pages))
 
 
 def attention_spec(heads, kv_heads, dim, turning, *, adjacent=False, qk_norm=True, gated=True):

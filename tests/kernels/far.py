@@ -96,8 +96,9 @@ def tokens():
         assert_close(out.view(-1, 1024)[first, None], swiglu(x[:1]))
         out[first], heads = x[1], cases.norm(128)
         launch.launch(
-            norm._gated_norm, (1,), out, distant, heads.weight, heads.eps, GATE_STRIDE=2048, HEADS=16, DIM=128, BLOCK=16
-        )
+            norm._gated_norm, (1,), out, distant, heads.weight, None, heads.eps, GATE_STRIDE=2048, HEADS=16, DIM=128,
+            BLOCK=16,
+        )  # fmt: skip
         assert_close(out[first, None], gated_norm(x[1:2], x[:1], heads))
 
 

@@ -47,3 +47,11 @@ def test_they_build_and_fit_in_shared_memory(capability, shared_bytes):
     assert len({needs["kernel"] for needs in built}) >= 22
     assert (capability == 90) == ("int4_matmul" in {needs["kernel"] for needs in built})
     assert [needs for needs in built if needs["shared"] > shared_bytes or needs["stack"] > 256] == []
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize(("model", "card", "kernel"), [("35B", "100", "_matmul"), ("122B", "120", "_decode")])
+def test_the_builds_nearest_their_limits_fit(model, card, kernel):
+    arguments = "--models", model, "--cards", card, "--kernels", kernel
+    (line,) = run_module("tests.kernels.warm_ups", *arguments, TRITON_INTERPRET="")
+    assert line.startswith(f"{model} on sm_{card}: ")

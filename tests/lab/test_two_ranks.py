@@ -37,7 +37,8 @@ def test_a_preset_is_planned_as_the_published_config_is(real_configs):
 
 
 def test_two_small_cards_hold_what_one_does_not():
-    assert [plan_preset(LARGE, tensor_parallel_size=n, max_gpu_memory_gb=20).fits for n in (1, 2)] == [False, True]
+    plans = [plan_preset(LARGE, tensor_parallel_size=n, max_gpu_memory_gb=20) for n in (1, 2)]
+    assert [(plan.fits, plan.expert_share == 1) for plan in plans] == [(True, False), (True, True)]
     with pytest.raises(ConfigError, match="These exist"):
         plan_preset("../other")
 

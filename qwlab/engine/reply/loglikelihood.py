@@ -80,7 +80,7 @@ def run_loglikelihood(runtime: Runtime, given: Any, options: Mapping[str, Any], 
     try:
         with Bar(desc="Scoring", total=len(pairs), unit="pair", miniters=0, disable=not progress) as bar:
             for node, run in walk:
-                found, done = _scores_of(run), run.cached_tokens
+                found, done = _scores_of(run), node.end if run.admitted_at is None else run.cached_tokens
                 for index in sorted(node.members):
                     scores[index] += map(found.__getitem__, pairs[index].scored(node))
                     end = max(min(node.end, pairs[index].length), done)

@@ -15,6 +15,7 @@ _SERIES = ((BLUE, "o"), (AMBER, "s"), (GREEN, "^"), (PINK, "D"), (SKY, "v"), (OR
 LAYERS = {"experts": GREEN, "dense": PINK, "delta": AMBER, "attention": BLUE}  # in the order of stacking
 _PARTS = {
     "weights": ("weights", GREEN),
+    "expert cache": ("expert cache", "#7fcfb8"),
     "pages": ("KV pages", BLUE),
     "state": ("recurrent state", AMBER),
     "workspace": ("workspace", PINK),

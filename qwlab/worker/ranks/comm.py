@@ -22,6 +22,8 @@ LOOPBACK_ONLY = {
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "NCCL_SOCKET_IFNAME": "=lo",
     "NCCL_IB_DISABLE": "1",
+    "NCCL_NET": "Socket",  # a cluster's environment may name a network, or a plug-in, that we have just ruled out
+    "NCCL_NET_PLUGIN": "none",
     "NCCL_RAS_ENABLE": "0",
 }
 

@@ -21,6 +21,7 @@ from qwlab.spec import ModelSpec
 from qwlab.step import Encoder, Problem, Result, Step
 from qwlab.worker.device import smi_name, uuid_of
 from qwlab.worker.load import load_worker
+from qwlab.worker.offload import host_weights
 from qwlab.worker.ranks.comm import LOOPBACK_ONLY, STEP_TIMEOUT, Gloo, Nccl
 from qwlab.worker.ranks.processes import Processes, RankFailure
 from qwlab.worker.ranks.rank import Rank
@@ -30,9 +31,9 @@ log = logging.getLogger("qwlab")
 
 JOIN_TIMEOUT_S, CAPTURE_TIMEOUT_S = 90.0, 30.0
 ADVICE = {
-    "nccl": "Start Python with NCCL_P2P_DISABLE=1 in its environment, which helps where cards cannot reach each "
-    "other's memory; in Docker, also pass --shm-size=1g. NCCL_DEBUG=INFO adds detail below. COLLECTIVES=gloo does "
-    "without NCCL, slowly, and TENSOR_PARALLEL_SIZE=1 needs neither.",
+    "nccl": "It fails without peer-to-peer transfers too. In Docker, pass --shm-size=1g. NCCL_DEBUG=INFO in the "
+    "environment adds detail below. COLLECTIVES=gloo does without NCCL, slowly, and TENSOR_PARALLEL_SIZE=1 needs "
+    "neither.",
     "gloo": "They need the loopback interface and room in the temporary folder. TENSOR_PARALLEL_SIZE=1 needs neither.",
 }
 
@@ -122,10 +123,14 @@ class RankGroup:
         self.processes.stop()
 
 
-def connect(devices: list[torch.device], backend: str, graphs: bool = True) -> tuple[Processes, bool]:
+def connect(
+    devices: list[torch.device], backend: str, graphs: bool = True, peer_to_peer: bool = True
+) -> tuple[Processes, bool]:
     """Ranks whose collectives have been seen to work, and whether they also do inside a CUDA graph."""
     cards = list(dict.fromkeys(device for device in devices if device.type == "cuda"))
     environment = {"NCCL_DEBUG": "WARN", "NCCL_GRAPH_REGISTER": "0", **os.environ, **LOOPBACK_ONLY}
+    if not peer_to_peer:
+        environment["NCCL_P2P_DISABLE"] = "1"
     # A UUID means the same card whatever the shell hides or reorders.
     environment["CUDA_VISIBLE_DEVICES"] = ",".join(map(uuid_of, cards))
     environment["OMP_NUM_THREADS"] = str(max(torch.get_num_threads() // len(devices), 1))
@@ -135,13 +140,19 @@ def connect(devices: list[torch.device], backend: str, graphs: bool = True) -> t
     try:
         processes.call(_join, Nccl if backend == "nccl" else Gloo, processes.folder, theirs, timeout_s=JOIN_TIMEOUT_S)
     except RankFailure as failure:
+        if backend == "nccl" and environment.get("NCCL_P2P_DISABLE") != "1":
+            log.warning(
+                "NCCL failed, so trying without peer-to-peer transfers, which hang on many PCIe machines. If that "
+                "works, NCCL_P2P_DISABLE=1 in the environment saves this wait. %s", failure,
+            )  # fmt: skip
+            return connect(devices, backend, graphs, peer_to_peer=False)
         raise EngineError(f"The ranks cannot exchange data over {backend}. {ADVICE[backend]}\n{failure}") from None
     try:
         if graphs and len(devices) > 1:
             processes.call(_test_capture, timeout_s=CAPTURE_TIMEOUT_S)
     except RankFailure as failure:
         log.warning("NCCL works, but not inside a CUDA graph. Running without graphs, which is slower. %s", failure)
-        return connect(devices, backend, graphs=False)  # a failed capture may leave CUDA unusable, so start afresh
+        return connect(devices, backend, False, peer_to_peer)  # a failed capture may leave CUDA unusable
     return processes, graphs
 
 
@@ -167,7 +178,9 @@ def _load(rank: Rank, config: Config, folder: Path, metadata: Metadata, graphs: 
     if rank.comm:
         rank.comm.capturable = graphs
     worker = rank.worker = load_worker(config, folder, metadata, rank.device, rank.comm or ALONE, sharing)
-    own = {"weights": worker.model.nbytes, "pages": sum(tensor.nbytes for tensor in worker.pools.pages)}
+    offloaded = host_weights(worker.model).nbytes if worker.plan.host else 0
+    pages = sum(tensor.nbytes for tensor in (*worker.pools.pages, *(worker.pools.wide_pages or ())))
+    own = {"weights": worker.model.nbytes - offloaded, "pages": pages}
     return Loaded(worker.ops, worker.plan, worker.graph_count, worker.plan.parts | own)
 
 

@@ -10,7 +10,16 @@ from qwlab.cache.layout import ITEMSIZE
 from qwlab.config import Config
 from qwlab.errors import ConfigError
 from qwlab.loader.metadata import Metadata
-from qwlab.memory import CONTEXT_BYTES, MemoryPlan, choose_dtype, plan_memory, share_of_weights
+from qwlab.loader.rope import stretch
+from qwlab.memory import (
+    CONTEXT_BYTES,
+    USEFUL_TOKENS,
+    HostWeights,
+    MemoryPlan,
+    choose_dtype,
+    plan_memory,
+    share_of_weights,
+)
 from qwlab.step import CHUNK
 from qwlab.worker.device import choose_devices, free_bytes, named_gpus
 
@@ -28,7 +37,7 @@ def _obstacle(metadata: Metadata, ranks: int) -> str | None:
     return metadata.spec.cannot_split(ranks)
 
 
-def _counts(metadata: Metadata, most: int) -> list[int]:
+def rank_counts(metadata: Metadata, most: int) -> list[int]:
     return [ranks for ranks in range(1, most + 1) if not _obstacle(metadata, ranks)]
 
 
@@ -36,24 +45,59 @@ def settled_ranks(config: Config, metadata: Metadata) -> int | None:
     """None if it depends on what the cards have free."""
     if ranks := config.tensor_parallel_size:
         if obstacle := _obstacle(metadata, ranks):
-            counts = ", ".join(map(str, _counts(metadata, 8)))
+            counts = ", ".join(map(str, rank_counts(metadata, 8)))
             raise ConfigError(f"TENSOR_PARALLEL_SIZE is {ranks}. {obstacle} These would work: {counts}.")
         return ranks
     if config.device in ("cpu", "mps"):
         return 1
-    return _counts(metadata, len(named))[-1] if (named := named_gpus(config)) else None
+    return rank_counts(metadata, len(named))[-1] if (named := named_gpus(config)) else None
+
+
+def expected_weights(config: Config, metadata: Metadata, itemsize: int, ranks: int) -> tuple[int, HostWeights | None]:
+    """About how many bytes one rank keeps on its device, and what it offloads."""
+    spec = metadata.spec
+    weights = share_of_weights(spec, metadata.weight_bytes(itemsize), itemsize, ranks)
+    if config.expert_offload != "on" or not (blocks := sum(block.ffn == "experts" for block in spec.blocks)):
+        return weights, None
+    experts = metadata.expert_bytes(itemsize) // ranks
+    embedding = 0 if spec.tied_head else spec.vocab_size * spec.hidden_size * itemsize
+    host = HostWeights(experts, experts * min(blocks, 2) // blocks, embedding)
+    return weights - host.nbytes, host
 
 
 def plan_ahead(config: Config, metadata: Metadata, ranks: int, free: int | None = None) -> MemoryPlan:
     """One rank's plan, from the model's config alone."""
     dtype = choose_dtype(config, metadata.weight_bytes(4), config.device != "cpu")
-    itemsize = ITEMSIZE[dtype]
-    weights = share_of_weights(metadata.spec, metadata.weight_bytes(itemsize), itemsize, ranks)
+    weights, host = expected_weights(config, metadata, ITEMSIZE[dtype], ranks)
     gaps = 0 if config.device == "cpu" else weights // 160  # CUDA's allocator leaves 0.5% among the 35B model's
     return plan_memory(
         metadata.spec, config, weight_bytes=weights, dtype=dtype, on_gpu=config.device in ("auto", "cuda"),
-        free_bytes=free, unforeseen_bytes=gaps, ranks=ranks,
+        free_bytes=free, unforeseen_bytes=gaps, ranks=ranks, host=host,
     )  # fmt: skip
+
+
+def settle(config: Config, metadata: Metadata, ranks: int, free: int | None = None) -> tuple[Config, Metadata]:
+    """The settings with no `auto` left that decides what is loaded, and the model as they make it."""
+    if config.quantize != metadata.quantize:
+        metadata = replace(metadata, quantize=config.quantize)
+    if config.yarn_factor:
+        metadata = replace(metadata, spec=stretch(metadata.spec, config.yarn_factor))
+    if config.expert_offload == "on" and not metadata.spec.count("experts"):
+        raise ConfigError("EXPERT_OFFLOAD is on, but this model has no experts. Set it to auto.")
+    resident = config.replace(expert_offload="off")
+    offloading = config.replace(expert_offload="on")
+    if config.speculation == "auto":  # each draft would fetch experts of its own, and the head would shrink the cache
+        offloading.speculation = "off"
+    if config.expert_offload == "on":
+        return settle_speculation(offloading, metadata, ranks, free)
+    choice = settle_speculation(resident, metadata, ranks, free)
+    if config.expert_offload == "auto" and config.device in ("auto", "cuda") and metadata.spec.count("experts"):
+        other = settle_speculation(offloading, metadata, ranks, free)
+        plan, helped = plan_ahead(*choice, ranks, free), plan_ahead(*other, ranks, free)
+        wanted = config.max_sequence_length or USEFUL_TOKENS
+        if plan.longest_possible < min(wanted, helped.longest_possible):
+            return other
+    return choice
 
 
 def settle_speculation(
@@ -122,10 +166,12 @@ def place(config: Config, metadata: Metadata) -> Placement:
 
 
 def _fewest_that_hold(config: Config, metadata: Metadata, devices: list[torch.device]) -> int:
-    """If none do, the most, whose plan will say what to change."""
-    *fewer, most = _counts(metadata, len(devices))
+    """If none do, the most, which may offload. Otherwise their plan will say what to change."""
+    if config.expert_offload == "auto":
+        config = config.replace(expert_offload="off")
+    *fewer, most = rank_counts(metadata, len(devices))
     for ranks in fewer:
         free = min(map(free_bytes, devices[:ranks])) - CONTEXT_BYTES
-        if plan_ahead(*settle_speculation(config, metadata, ranks, free), ranks, free).fits:
+        if plan_ahead(*settle(config, metadata, ranks, free), ranks, free).fits:
             return ranks
     return most

@@ -47,13 +47,13 @@ class Processes:
         self.stop = weakref.finalize(self, _stop, os.getpid(), self.children, self._pipes, self.folder)
         # A notebook may have found the package through sys.path.
         paths = os.pathsep.join(os.path.abspath(path) for path in sys.path if isinstance(path, str))
-        for rank in range(count):
+        for rank in range(count):  # -u also unbuffers C's output, which a killed rank would lose
             ours, theirs = Pipe()
             self._pipes.append(ours)
             arguments = map(str, (rank, theirs.fileno(), os.getpid(), self.folder))
             with theirs, open(self.folder / f"{rank}.log", "wb") as output:
                 child = subprocess.Popen(
-                    [sys.executable, "-P", "-m", "qwlab.worker.ranks.rank", *arguments],
+                    [sys.executable, "-P", "-u", "-m", "qwlab.worker.ranks.rank", *arguments],
                     stdin=subprocess.DEVNULL, stdout=output, stderr=output, pass_fds=[theirs.fileno()],
                     env={**environment, "PYTHONPATH": paths},
                     start_new_session=True,  # Ctrl-C and Jupyter's interrupt go to a whole process group

@@ -1,5 +1,8 @@
 """What tests run inside the ranks. It imports little, since every rank has to."""
 
+import ctypes
+import os
+import signal
 import time
 
 import torch
@@ -54,3 +57,18 @@ class HangsInCapture(comm.Gloo):
     def test(self, *, captured):
         time.sleep(1000 * captured * self.rank)
         super().test(captured=False)
+
+
+class HangsWithPeerToPeer(comm.Gloo):
+    def test(self, *, captured):
+        time.sleep(1000 * (os.environ.get("NCCL_P2P_DISABLE") != "1"))
+        super().test(captured=False)
+
+
+def environment(rank):
+    return dict(os.environ)
+
+
+def print_from_c_and_die(rank):
+    ctypes.CDLL(None).printf(b"NCCL WARN the last words")
+    os.kill(os.getpid(), signal.SIGKILL)

@@ -76,7 +76,7 @@ def test_a_rank_that_raises_stops_all_and_shows_its_traceback():
 def test_a_collective_that_fails_says_what_to_try(monkeypatch):
     monkeypatch.setitem(ranks.LOOPBACK_ONLY, "GLOO_SOCKET_IFNAME", "absent0")
     with pytest.raises(EngineError, match=r"(?s)cannot exchange data over gloo.*TENSOR_PARALLEL_SIZE=1.*absent0"):
-        ranks.connect(CPUS[:1], "gloo")
+        ranks.connect(CPUS, "gloo")
 
 
 def test_ranks_that_hang_in_a_capture_are_replaced_by_ranks_without_graphs(monkeypatch, caplog):
@@ -88,6 +88,23 @@ def test_ranks_that_hang_in_a_capture_are_replaced_by_ranks_without_graphs(monke
     assert {child.pid for child in set(psutil.Process().children()) - before} == {c.pid for c in processes.children}
     assert torch.equal(*processes.call(inside.add_up, 10))
     processes.stop()
+
+
+def test_ranks_that_hang_are_tried_once_more_without_peer_to_peer_and_always_over_sockets(monkeypatch, caplog):
+    monkeypatch.setattr(ranks, "Nccl", inside.HangsWithPeerToPeer)
+    monkeypatch.setattr(ranks, "JOIN_TIMEOUT_S", 8)
+    monkeypatch.setenv("NCCL_NET", "IB")
+    processes, graphs = ranks.connect(CPUS, "nccl")
+    environment = processes.call(inside.environment)[0]
+    processes.stop()
+    assert [environment[f"NCCL_{name}"] for name in ("NET", "NET_PLUGIN", "P2P_DISABLE")] == ["Socket", "none", "1"]
+    assert graphs and caplog.text.count("without peer-to-peer") == 1
+
+
+def test_what_a_killed_rank_wrote_from_c_is_in_the_error(monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    with pytest.raises(EngineError, match=r"(?s)signal 9.*the last words"):
+        ranks.connect(CPUS[:1], "gloo")[0].call(inside.print_from_c_and_die)
 
 
 def test_a_notebook_loads_is_interrupted_goes_on_and_is_killed(hybrid, tmp_path, monkeypatch):

@@ -1,0 +1,124 @@
+"""Fetching experts without the host's help: one kernel picks their lines, and one reads them across the bus."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from qwlab.kernels import tiles
+from qwlab.kernels.launch import card_of, launch, power_of_two, wait
+from qwlab.kernels.route import sizes, top_experts
+from qwlab.ops.offload import PIECE_BYTES, ExpertCache
+from qwlab.spec import ExpertSpec
+
+
+@triton.jit(do_not_specialize=["first", "lines", "keep", "tokens"])
+def _choose(table, owners, stamps, tally, missed, inputs, counts, placed, first, lines, keep, tokens,
+            STRIDE: tl.constexpr, SHARED: tl.constexpr, EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr,
+            PICKS: tl.constexpr, PICK_BLOCK: tl.constexpr, LINE_BLOCK: tl.constexpr, PDL: tl.constexpr):  # fmt: skip
+    """One program gives a line to every expert that the routers' `inputs` pick, or that has `counts`, or else to all.
+
+    Each miss takes a pass over the pool's stamps, which is nothing beside its copy.
+    """
+    every = tl.arange(0, EXPERT_BLOCK)
+    wanted = every < EXPERTS
+    wait(PDL)
+    line, now, fetched = tl.load(table + first + every, wanted, 0), tl.load(tally), tl.load(tally + 1)
+    if inputs is not None:
+        wanted = every < 0
+        for token in range(tokens):
+            logits = tl.load(inputs + token * STRIDE + 2 * SHARED + every, every < EXPERTS, 0.0)
+            ids, _ = top_experts(logits[None, :], EXPERTS, PICKS, PICK_BLOCK, True)
+            picked = (ids == every[:, None]) & (tl.arange(0, PICK_BLOCK)[None, :] < PICKS)
+            wanted |= tl.max(picked.to(tl.int32), 1) > 0
+    if counts is not None:
+        each = tl.load(counts + every, wanted, 0)
+        wanted = each > 0
+    missing = wanted & (line < 0)
+    rank, misses = tl.cumsum(missing.to(tl.int32), 0), tl.sum(missing.to(tl.int32))
+    if misses > 0:
+        pool = tl.arange(0, LINE_BLOCK)
+        owner, stamp = tl.load(owners + pool, pool < lines, first), tl.load(stamps + pool, pool < lines, 0)
+        guarded = (owner >= tl.maximum(first - EXPERTS, 0)) & (owner < first + EXPERTS)
+        keys = tl.where(guarded, 2**62, (stamp + 1) * LINE_BLOCK + pool)
+        for turn in range(misses):
+            oldest = tl.min(keys)
+            keys = tl.where(keys == oldest, 2**62, keys)
+            line = tl.where(missing & (rank == turn + 1), (oldest & (LINE_BLOCK - 1)).to(tl.int32), line)
+    evicted = tl.load(owners + line, missing, -1)
+    if inputs is not None or counts is not None:
+        now += tl.sum(wanted.to(tl.int32))
+    tl.debug_barrier()  # several warps read each of these, and only one writes it
+    tl.store(table + evicted, -1, evicted >= 0)
+    tl.store(table + first + every, line, missing)
+    tl.store(owners + line, first + every, missing)
+    tl.store(stamps + line, now * keep, missing | (wanted & (keep != 0)))
+    tl.store(missed + rank, every, missing)
+    tl.store(missed, misses)
+    tl.store(tally, now)
+    tl.store(tally + 1, fetched + misses)
+    if counts is not None:
+        tl.store(placed + every, (line.to(tl.int64) << 32) + each, every < EXPERTS)
+
+
+@triton.jit
+def _copy(pieces, missed, lines, PIECES: tl.constexpr, WORDS: tl.constexpr, PDL: tl.constexpr):
+    """The programs take turns at the pieces of the missed experts."""
+    words = tl.arange(0, WORDS)
+    wait(PDL)
+    for job in range(tl.program_id(0), tl.load(missed) * PIECES, tl.num_programs(0)):
+        expert, piece = tl.load(missed + 1 + job // PIECES), pieces + job % PIECES * 4
+        stride, inside = tl.load(piece + 2), words < (tl.load(piece + 3) // 16).to(tl.int32) * 4
+        source = (tl.load(piece) + expert * stride).to(tl.pointer_type(tl.int32))
+        target = (tl.load(piece + 1) + tl.load(lines + expert) * stride).to(tl.pointer_type(tl.int32))
+        tl.store(tl.multiple_of(target, 16) + words, tl.load(tl.multiple_of(source, 16) + words, inside), inside)
+
+
+def _choose_lines(
+    cache: ExpertCache, spec: ExpertSpec, tokens: int, inputs: Tensor | None = None, counts: Tensor | None = None
+) -> Tensor | None:
+    pool, block = cache.pool, power_of_two(len(cache.pool.stamps))
+    placed = None if counts is None else torch.empty_like(counts, dtype=torch.int64)
+    launch(
+        _choose, (1,), pool.table, pool.owners, pool.stamps, pool.tally, cache.missed, inputs, counts, placed,
+        cache.index * spec.count, len(pool.stamps), int(cache.keeps(tokens, spec.picks)), tokens,
+        STRIDE=0 if inputs is None else inputs.stride(0), LINE_BLOCK=block, num_warps=min(max(block // 1024, 4), 32),
+        **sizes(spec),
+    )  # fmt: skip
+    return placed
+
+
+def copy_missed(cache: ExpertCache, ahead: bool = False) -> None:
+    assert all(source.nbytes // len(source) % 16 == 0 for source, _ in cache.copies)
+    programs, warps = tiles.expert_copy(card_of(cache.pieces), ahead)
+    launch(
+        _copy, (programs,), cache.pieces, cache.missed, cache.lines, PIECES=len(cache.pieces), WORDS=PIECE_BYTES // 4,
+        num_warps=warps,
+    )  # fmt: skip
+
+
+def fetch(
+    cache: ExpertCache, spec: ExpertSpec, tokens: int, *, inputs: Tensor | None = None, counts: Tensor | None = None
+) -> Tensor | None:
+    """What the routers' `inputs` or the experts' `counts` want. Returns the latter as `find_tile` takes them."""
+    placed = _choose_lines(cache, spec, tokens, inputs, counts)
+    copy_missed(cache)
+    return placed
+
+
+def fetch_ahead(cache: ExpertCache, spec: ExpertSpec, tokens: int) -> None:
+    """In a long step, wait for all of this block's experts, and start on the next block's."""
+    if tokens <= cache.long_step:
+        return
+    main = None if cache.stream is None else torch.cuda.current_stream()
+    if cache.leads:
+        _choose_lines(cache, spec, tokens)
+        copy_missed(cache)
+    elif main is not None:
+        main.wait_stream(cache.stream)
+    if cache.following:
+        _choose_lines(cache.following, spec, tokens)
+        if main is not None:
+            cache.stream.wait_stream(main)
+        with torch.cuda.stream(cache.stream):
+            copy_missed(cache.following, ahead=True)
