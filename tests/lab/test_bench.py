@@ -138,6 +138,10 @@ def test_every_workload_runs_what_it_says_and_can_be_drawn(start):
         )
         assert done == work.setdefault(name.replace("offline:", "clients:2x"), done)
         assert max(step.rows for step in engine.trace.steps) <= 2 or name != "clients:2x4"
-    assert rows["clients:2x4"]["tokens_per_s"] > 0 and rows["busy:6"]["tokens_per_s"] > 0 and "cell_keeps" in rows["busy:6"]
+    assert (
+        rows["clients:2x4"]["tokens_per_s"] > 0
+        and rows["busy:6"]["tokens_per_s"] > 0
+        and "cell_keeps" in rows["busy:6"]
+    )
     result = replace(Benchmark.begin(engine, 1, 0), rows=list(rows.values()))
     assert len(plot_bench(result).patches) == 6 and "gap_p99_ms" in repr(result)
