@@ -70,6 +70,7 @@ def _mention_slip(key: str, where: str, keys: Collection[str], present: Collecti
     key = re.sub(r"\W", "_", key).removeprefix("QWLAB_")
     # Other programs' keys tend to differ from ours by a word at one end: NVIDIA_VISIBLE_DEVICES, DEVICE_ID.
     alike = [ours for ours in keys if key[:2] in (ours[:2], ours.removeprefix("MAX_")[:2]) and f"{ours}_" not in key]
+    alike = [ours for ours in alike if "IM" in key or "IMAGE" not in ours]  # MAX_TOKENS is a client's
     if (meant := nearest(key, alike, 0.73)) and meant not in present:
         if meant in _LIMITS and key[0] == meant[0] and nearest(key, [meant], 0.84):
             raise ConfigError(f"{where} is not a setting; did you mean {meant}?")

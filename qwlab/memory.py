@@ -5,6 +5,7 @@ snapshots, and what remains to more pages. Before those, a little is left unused
 offloaded, their cache comes before all of that but a few snapshots.
 """
 
+import math
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 from qwlab.cache.layout import ITEMSIZE, CacheLayout
 from qwlab.config import Config
 from qwlab.report import GIB, Report
-from qwlab.spec import ModelSpec
+from qwlab.spec import ModelSpec, VisionSpec
 from qwlab.step import CHUNK, MAX_PROMPT_ROWS, MAX_ROW_SNAPSHOTS, ROUND, SCORE_SLICE
 
 # What CUDA holds outside torch's allocator, rounded from an H100's: the bare context, and then with cuBLAS, the
@@ -29,12 +30,12 @@ DEFERRING_ROWS, DEFERRED_STEPS = 16, 16  # a batch of this many writes its recur
 DRAFTING_ROWS = 8  # a larger batch does not speculate: its steps are no longer waiting on the weights alone
 ADAPTER_BYTES = 160 * 2**20  # left free for each slot: nearly twice a rank of 16 on every module of the 35B model
 ADAPTER_GRAPH_BYTES = 128 * 2**20  # an allowance for the graphs that run with adapters
+IMAGE_GRAPH_BYTES = 96 * 2**20  # and for those that run after an image
 MOST_SEATS = 256  # unless more are asked for
 CPU_POOL_BYTES = 4 * GIB
 TYPICAL_TOKENS = 2048  # with no limit set, each seat that was asked for is given room for this many
 USEFUL_TOKENS = 32_768  # with no length set, experts are offloaded to make room for this many
 OFFLOADING_SNAPSHOTS = 3  # a long prompt's last ones
-OFFLOADING_PROMPT_ROWS = 8  # there are seldom more seats than that, and the cache has a use for their workspace
 
 
 class HostWeights(NamedTuple):
@@ -47,11 +48,6 @@ class HostWeights(NamedTuple):
     @property
     def nbytes(self) -> int:
         return self.expert_bytes + self.embedding_bytes
-
-
-def prompt_rows(host: HostWeights | None) -> int:
-    """How many prefills, with all their snapshots, a step's workspace is planned for."""
-    return OFFLOADING_PROMPT_ROWS if host else MAX_PROMPT_ROWS
 
 
 def describe_offload(host_bytes: int, expert_share: float) -> str:
@@ -156,6 +152,16 @@ def activation_bytes(spec: ModelSpec, tokens: int, prompt_rows: int, itemsize: i
     return (max(needs) + 4 * tokens * hidden * itemsize) * 5 // 4
 
 
+def tower_activation_bytes(spec: VisionSpec, itemsize: int) -> int:
+    """The same for the tower and the largest image. It has ended before the step's other temporaries are made."""
+    pixels = 3 * spec.patch**2 * (5 + itemsize * (2 + spec.frames))
+    attention = spec.width * (8 + 8 * itemsize)  # queries and keys turn in fp32
+    widest = max(pixels, attention, 2 * (spec.mlp_width + spec.width) * itemsize)
+    return (
+        (spec.most_tokens * spec.merge**2 * (widest + spec.width * itemsize) + spec.positions * spec.width * 4) * 3 // 2
+    )
+
+
 def share_of_weights(spec: ModelSpec, whole_bytes: int, itemsize: int, ranks: int) -> int:
     """About what one rank holds. The embedding, the routers and spare key-value heads are copied; the rest is split."""
     rows = spec.vocab_size + (spec.count("experts") * spec.experts.count if spec.experts else 0)
@@ -195,8 +201,12 @@ def plan_memory(
         fixed = {"weights": weight_bytes}
         if host:
             fixed["expert cache"] = host.least_cache_bytes
-        workspace = activation_bytes(spec, tokens, prompt_rows(host), itemsize)
+        workspace = activation_bytes(spec, tokens, MAX_PROMPT_ROWS, itemsize)
         scoring = (2 * SCORE_SLICE * spec.vocab_size * 4 + tokens * spec.hidden_size * itemsize) * 5 // 4
+        if spec.vision:
+            workspace = max(workspace, tower_activation_bytes(spec.vision, itemsize))
+            fixed["vision tower"] = sum(map(math.prod, spec.vision.shapes().values())) * itemsize
+            fixed["vision tower"] += IMAGE_GRAPH_BYTES if on_gpu else 0
         fixed["workspace"] = max(workspace, scoring) + unforeseen_bytes
         if speculation != "off":
             journal = spec.count("delta") * sum(spec.delta.journal_parts) if spec.delta else 0

@@ -131,7 +131,9 @@ _DTYPE = _choice("auto", "bfloat16", "float16", "float32", aliases=_DTYPES)
 _COLLECTIVES = _choice("auto", "nccl", "gloo")
 _SPECULATION = _choice("auto", "off", "mtp", "ngram", aliases=dict.fromkeys((*_OFF, "none"), "off"))
 _QUANTIZE = _choice("none", "int4", "int8", aliases=dict.fromkeys((*_OFF, "none")))
-_OFFLOAD = _choice("auto", "on", "off", aliases={**dict.fromkeys(_ON, "on"), **dict.fromkeys((*_OFF, "none"), "off")})
+_AUTO_SWITCH = _choice(
+    "auto", "on", "off", aliases={**dict.fromkeys(_ON, "on"), **dict.fromkeys((*_OFF, "none"), "off")}
+)
 _KV_DTYPE = _choice("auto", "fp8", aliases=dict.fromkeys(("fp8_e4m3", "float8_e4m3fn", "float8"), "fp8"))
 
 
@@ -158,9 +160,11 @@ class Settings:
     speculation: str = _setting(_SPECULATION, "speculative decoding: auto, off, mtp or ngram", "auto")
     draft_vocab_size: int = _setting(_count(1), "the MTP head drafts only ids below this", 32_768)
     quantize: str | None = _setting(_QUANTIZE, "quantise 16-bit weights at load: none, int4 or int8")
-    expert_offload: str = _setting(_OFFLOAD, "keep experts in host memory: auto, on or off", "auto")
+    expert_offload: str = _setting(_AUTO_SWITCH, "keep experts in host memory: auto, on or off", "auto")
     kv_cache_dtype: str = _setting(_KV_DTYPE, "auto, or fp8 for smaller pages, which is lossy", "auto")
     yarn_factor: float | None = _setting(_or_auto(_factor), "stretch the model's positions this many times")
+    image_input: str = _setting(_AUTO_SWITCH, "load the vision tower: auto, on or off", "auto")
+    max_image_tokens: int = _setting(_count(1), "a larger image is scaled down to this many tokens", 2048)
     max_adapters: int = _setting(_count(0), "slots for LoRA adapters", 4)
     batch_invariant: bool = _setting(_switch, "give a request the same bits whatever else runs: on or off", False)
     worker_process: bool = _setting(_switch, "run even a single rank in a process of its own: on or off", False)

@@ -73,6 +73,54 @@ class ExpertSpec:
 
 
 @dataclass(frozen=True)
+class VisionSpec:
+    """The tower cuts an image into square patches, and makes a token of every `merge` x `merge` of them."""
+
+    depth: int
+    width: int
+    heads: int
+    mlp_width: int
+    out_width: int
+    patch: int  # pixels on a side
+    frames: int
+    merge: int
+    positions: int  # learned ones, on a square
+    axes: tuple[int, ...]  # for each rotary pair of the text model: 0 turns by time, 1 by row and 2 by column
+    mean: tuple[float, ...] = (0.5, 0.5, 0.5)
+    std: tuple[float, ...] = (0.5, 0.5, 0.5)
+    least_pixels: int = 65_536  # an image is scaled to lie between these two
+    most_tokens: int = 16_384
+
+    @property
+    def token_side(self) -> int:
+        return self.patch * self.merge
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Its tensors, by their names in a checkpoint after `visual.`."""
+        width, merged = self.width, self.width * self.merge**2
+        modules: dict[str, tuple[int, ...]] = {
+            "patch_embed.proj": (width, 3, self.frames, self.patch, self.patch),
+            "merger.norm": (width,),
+            "merger.linear_fc1": (merged, merged),
+            "merger.linear_fc2": (self.out_width, merged),
+        }
+        block: dict[str, tuple[int, ...]] = {
+            "norm1": (width,),
+            "norm2": (width,),
+            "attn.qkv": (3 * width, width),
+            "attn.proj": (width, width),
+            "mlp.linear_fc1": (self.mlp_width, width),
+            "mlp.linear_fc2": (width, self.mlp_width),
+        }
+        for index in range(self.depth):
+            modules |= {f"blocks.{index}.{name}": shape for name, shape in block.items()}
+        tensors: dict[str, tuple[int, ...]] = {"pos_embed.weight": (self.positions, width)}
+        for name, shape in modules.items():
+            tensors |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+        return tensors
+
+
+@dataclass(frozen=True)
 class BlockSpec:
     mixer: Literal["attention", "delta"]
     ffn: Literal["dense", "experts"]
@@ -95,6 +143,7 @@ class ModelSpec:
     tied_head: bool = False
     dtype: str = "bfloat16"  # of the checkpoint's plain weights
     draft_vocab_size: int = 0  # the ids that the MTP head may draft; 0 if that head is not in use
+    vision: VisionSpec | None = None  # if the tower is in use
 
     @property
     def draft_block(self) -> BlockSpec:

@@ -55,7 +55,7 @@ class ProbeSpec(NamedTuple):
     layers: tuple[int, ...]
     name: str
     top: int = 0  # of the lens, or of features
-    bins: range = range(0)  # of attention: their first positions. One more takes all from `bins.stop` on.
+    bins: range = range(0)  # of attention: their first positions. One more takes all the other tokens.
     ids: tuple[int, ...] = ()  # of logits: the only ones to keep. Of scores: a target for each position.
     encoder: bytes = b""  # of features: its digest
 
@@ -84,6 +84,30 @@ class Edit(NamedTuple):
     digest: bytes = b""
 
 
+@dataclass(frozen=True)
+class Image:
+    """A picture in a prompt. It has a token for each place of a grid, row by row."""
+
+    start: int  # the index of its first token
+    rows: int
+    columns: int
+    digest: bytes = field(repr=False)  # of its pixels and its shape
+    pixels: Any = field(repr=False, compare=False)  # uint8 numpy [height, width, 3], as the tower takes them
+
+    @property
+    def end(self) -> int:
+        return self.start + self.rows * self.columns
+
+    @property
+    def span(self) -> range:
+        return range(self.start, self.end)
+
+    @property
+    def shift(self) -> int:
+        """What it adds to the rotary position of each later token, since it spans only as many as its longer side."""
+        return max(self.rows, self.columns) - self.rows * self.columns
+
+
 @dataclass(slots=True)
 class Row:
     """One sequence's share of a step."""
@@ -105,6 +129,8 @@ class Row:
     chunked: bool = False  # a prefill even if it has one token
     edits: Sequence[Edit] = ()  # these two as far as they lie within this row, whose `start` is then exact
     probed: ProbePositions | None = None
+    images: Sequence[Image] = ()  # those with tokens in this row
+    shift: int = 0  # the sum of the shifts of those before it
 
     @property
     def n(self) -> int:
@@ -119,6 +145,7 @@ class Step:
     page_copies: list[tuple[int, int]] = field(default_factory=list)
     slot_copies: list[tuple[int, int]] = field(default_factory=list)
     adapted: bool = False  # some row's seat has an adapter
+    weights: int = 0  # their version, as in a `CacheKey`
 
 
 @dataclass(slots=True)

@@ -14,7 +14,9 @@ if not torch.cuda.is_available():
 # A shell starts background jobs with Ctrl-C ignored, and several tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-pytest.register_assert_rewrite("tests.support.engines", "tests.server.helpers", "tests.worker.inspect.hooks")
+pytest.register_assert_rewrite(
+    "tests.support.engines", "tests.support.pictures", "tests.server.helpers", "tests.worker.inspect.hooks"
+)
 pytest_plugins = ["tests.support.fixtures"]
 
 NO_GPU, NO_CONFIGS = "needs a CUDA GPU", "the publishers' config files are not beside this checkout"

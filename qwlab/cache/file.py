@@ -26,6 +26,7 @@ class Contents(NamedTuple):
     length: int  # the pages cover this many of them
     layers: int  # of attention, with any draft head's
     states: list[int]  # their lengths, the most useful first
+    images: tuple[tuple[int, bytes], ...] = ()  # each one's first token and digest, as in a `CacheKey`
 
     def tensors(self, layout: CacheLayout) -> dict[str, tuple[str, list[int]]]:
         """Each one's dtype and shape, in the file's order. `layout` is the whole model's."""
@@ -40,6 +41,7 @@ class Contents(NamedTuple):
 def write(file: BinaryIO, contents: Contents, layout: CacheLayout, pieces: Iterable[Any]) -> None:
     """`pieces` are the bytes of the tensors, in order. The library would want them all in memory at once."""
     notes = {"identity": contents.identity, "length": contents.length, "layers": contents.layers}
+    notes["images"] = [(start, digest.hex()) for start, digest in contents.images]
     metadata = {"format": FORMAT, "version": VERSION, "contents": json.dumps(notes | {"states": contents.states})}
     header: dict[str, Any] = {"__metadata__": metadata}
     end = 0
@@ -68,7 +70,8 @@ def read(path: Path, layout: CacheLayout) -> tuple[Contents, bool]:
                 raise RequestError(f"{path} has format version {version!r:.20}, and this release reads {VERSION}.")
             notes, tokens = json.loads(metadata["contents"]), file.get_tensor("tokens").tolist()
             identity, states = dict(notes["identity"]), [int(length) for length in notes["states"]]
-            contents = Contents(identity, tokens, int(notes["length"]), int(notes["layers"]), states)
+            images = tuple((int(start), bytes.fromhex(digest)) for start, digest in notes.get("images", ()))
+            contents = Contents(identity, tokens, int(notes["length"]), int(notes["layers"]), states, images)
             found = {
                 name: (part.get_dtype(), part.get_shape()) for name in file.keys() for part in [file.get_slice(name)]
             }

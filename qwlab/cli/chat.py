@@ -1,8 +1,9 @@
 """`qwlab chat`: one answer, or a conversation. Answers go to standard output, thinking to standard error."""
 
+import os
 import sys
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -17,6 +18,7 @@ from qwlab.errors import QwlabError, RequestError
 from qwlab.lab.describe import describe_engine, describe_reply
 from qwlab.server.mcp.rounds import Rounds
 from qwlab.server.mcp.tools import McpTools
+from qwlab.text.images import MOST_FILE_BYTES
 
 HELP = "Ctrl-C stops a reply. /undo forgets the last turn, /clear all of them, and /exit or Ctrl-D leaves."
 
@@ -27,6 +29,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--file", action="append", default=[], help="text to put before the first message; - is standard input"
     )
+    parser.add_argument("--image", action="append", default=[], metavar="FILE", help="a picture for the first message")
     parser.add_argument("--system", metavar="TEXT", help="a system message")
     parser.add_argument("--thinking", action=BooleanOptionalAction, help="for models that can think before answering")
     parser.add_argument("--mcp-config", metavar="FILE", help="an mcp.json, whose tools the model may use")
@@ -35,14 +38,16 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(config: Config, args: Namespace) -> int:
     interactive = args.message is None and stdin_is_terminal()
-    opening = _opening(args, interactive)
+    opening, images = _opening(args, interactive), [*map(_image_part, args.image)]
     with (
         nullcontext() if args.mcp_config is None else McpTools(args.mcp_config) as mcp,
         InferenceEngine(config) as engine,
     ):
         options = read_options(args) | {"thinking": args.thinking}
-        conversation = Conversation(engine, mcp, args.system, opening, options)
+        conversation = Conversation(engine, mcp, args.system, opening, options, images)
         if interactive:
+            if images:  # refuse them now, and not at every message
+                engine.tokenizer.apply_chat_template([{"role": "user", "content": images}])
             note(f"{describe_engine(engine)}\n{HELP}", dim=True)
             conversation.converse()
         else:
@@ -50,6 +55,15 @@ def run(config: Config, args: Namespace) -> int:
                 raise KeyboardInterrupt
             note(describe_engine(engine), dim=True)
     return 0
+
+
+def _image_part(name: str) -> dict[str, Any]:
+    """Read before the model loads, and only once, so that the file may change during the conversation."""
+    try:
+        with open(os.path.expanduser(name), "rb") as file:
+            return {"type": "image", "image": file.read(MOST_FILE_BYTES)}
+    except OSError as error:
+        raise RequestError(f"Cannot read the image {name}: {error.strerror}.") from None
 
 
 def _opening(args: Namespace, interactive: bool) -> list[str]:
@@ -69,7 +83,9 @@ class Conversation:
         system: str | None,
         opening: list[str],
         options: dict[str, Any],
+        images: Sequence[dict[str, Any]] = (),
     ) -> None:
+        self.images = images
         self.engine, self.mcp, self.opening, self.options = engine, mcp, opening, options
         self.system = [{"role": "system", "content": system}] if system else []
         self.turns: list[list[dict[str, Any]]] = []
@@ -97,7 +113,8 @@ class Conversation:
 
     def answer(self, *message: str) -> Completion:
         """Show the reply as it comes. One that was stopped is remembered as far as it got."""
-        user = {"role": "user", "content": "\n\n".join([*(() if self.turns else self.opening), *message])}
+        text = "\n\n".join([*(() if self.turns else self.opening), *message])
+        user = {"role": "user", "content": [*self.images, text] if self.images and not self.turns else text}
         messages = [*self.system, *(each for turn in self.turns for each in turn), user]
         options = self.options | {"tools": (self.mcp and self.mcp.tools) or None}
         rounds = Rounds()

@@ -5,6 +5,7 @@ import itertools
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -107,7 +108,9 @@ class InferenceEngine:
         """An id for `generate`, `extend`, `fork` and `free`. Nothing runs yet."""
         runtime = self.runtime
         tokens = runtime.parser.prompt_ids(runtime.defaults.token_ids(prompt_tokens, "The prompt"))
-        return self._register(runtime.new_sequence(tokens))
+        sequence = runtime.new_sequence(tokens)
+        sequence.images = runtime.parser.images_of(prompt_tokens, tokens)
+        return self._register(sequence)
 
     def generate(self, seq_id: int, max_new_tokens: int | None = None, **options: Any) -> TokenStream:
         """An iterator of ids; a stop id that ends the run is yielded too. Any earlier iterator of the sequence ends.
@@ -121,13 +124,14 @@ class InferenceEngine:
         with self._guarded() as runtime:
             sequence = self._find(seq_id)
             parser.check_length(sequence.delivered, min(chosen.max_new_tokens, 1))
-            chosen = parser.placed(chosen, sequence.delivered)
+            chosen = replace(parser.placed(chosen, sequence.delivered), images=sequence.images)
             chosen = parser.with_rules(chosen, sequence.tokens[max(sequence.delivered - 16, 0) : sequence.delivered])
             return TokenStream(runtime, runtime.resume(sequence, chosen))
 
     def extend(self, seq_id: int, tokens: Iterable[int]) -> None:
         """Append ids after the last token that was yielded."""
         tokens = self.runtime.defaults.token_ids(tokens, "The extension")  # they may be another sequence's iterator
+        self.runtime.parser.images_of(None, tokens)  # an extension can bring none
         with self._guarded() as runtime:
             sequence = self._find(seq_id)
             runtime.parser.check_length(sequence.delivered + len(tokens), 1)

@@ -19,6 +19,7 @@ class Status(Report):
     graphs: int = 0
     prefix_cache: bool = False
     speculation: str = "off"
+    image_input: bool = False
     max_sequence_length: int = 0
     max_num_seqs: int = 0
     max_num_batched_tokens: int = 0
@@ -115,6 +116,7 @@ def status_of(runtime: Runtime, sequences: int) -> Status:
         graphs=worker.graph_count,
         prefix_cache=scheduler.cache.reuse,
         speculation=plan.speculation,
+        image_input=worker.spec.vision is not None,
         max_sequence_length=plan.max_sequence_length,
         max_num_seqs=plan.seats,
         max_num_batched_tokens=plan.step_tokens,

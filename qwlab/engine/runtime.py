@@ -21,6 +21,9 @@ from qwlab.engine.sequence import Run, Sequence
 from qwlab.engine.sessions import Sessions
 from qwlab.engine.trace import Trace
 from qwlab.errors import QwlabError
+from qwlab.text.images import ImageReader
+
+_NO_ROOM = "The vision tower was not loaded, since text would have lost length or speed to it. Set IMAGE_INPUT=on."
 
 
 class Runtime:
@@ -34,7 +37,6 @@ class Runtime:
         metadata = read_metadata(self.folder, config.quantize)
         self.tokenizer = metadata.tokenizer(self.folder)
         self.tokenizer.load()
-        self.tokenizer.apply_chat_template = partial(chat_ids, self.tokenizer)
         vocab_size = metadata.spec.vocab_size
         stop_ids = {token for token in metadata.stop_ids + self.tokenizer.eos_ids if 0 <= token < vocab_size}
         self.defaults = Defaults(vocab_size, tuple(stop_ids), metadata.generation)
@@ -48,16 +50,23 @@ class Runtime:
         self.driver = Driver(self.loop, self.guard)
         self.adapters, self.sessions = Adapters(self.loop, config.max_adapters), Sessions()
         self.encoders, model = Encoders(self.loop, self.adapters), str(self.folder.resolve())
-        self.parser = RequestParser(self.tokenizer, self.defaults, self.spec, self.plan, self.adapters, model)
+        absent = "IMAGE_INPUT is off." if config.image_input == "off" else _NO_ROOM
+        absent = absent if metadata.tower.spec else metadata.tower.absent
+        reader = self._reader = ImageReader(self.spec.vision, absent, self.plan.max_sequence_length)
+        self.tokenizer.apply_chat_template = partial(chat_ids, self.tokenizer, reader)
+        self.parser = RequestParser(self.tokenizer, self.defaults, self.spec, self.plan, self.adapters, model, reader)
         # A saved cache belongs to the checkpoint as it was loaded.
         paths = [self.folder] if self.folder.is_file() else sorted(self.folder.glob("[!.]*.safetensors"))
         self.written_at = {path: path.stat().st_mtime_ns for path in paths if path.is_file()}
+        paths = list(metadata.tower.paths) if self.spec.vision and self.folder.is_file() else []
+        self.mmproj_written_at = {path: path.stat().st_mtime_ns for path in paths}
         self.first_weight_edits = self.worker.weight_edits()
 
     def close(self) -> None:
         with self.guard.hold():
             self.loop.close()
         self.driver.close()
+        self._reader.recall.cache_clear()
 
     @property
     def cache(self) -> CacheManager:
@@ -120,7 +129,9 @@ class Runtime:
         run.ends_at = text_stream(run, self.tokenizer).ends_at if options.stop else None
         run.guide = Guide(options.rules) if options.rules else None
         run.recorder = Recorder(options.probed, self.spec, self.parser.model) if options.probed else None
-        run.marks = tuple(position for position, _ in options.changes[:1])  # other edits will part from it here
+        # Other edits, or other images, will part from it here.
+        starts = [edit.positions[0] for edit in options.edits], [image.start for image in options.images]
+        run.marks = tuple(min(each) for each in starts if each)
         return run
 
     # The methods below need the guard.
@@ -165,7 +176,7 @@ class Runtime:
     def fork(self, parent: Sequence) -> Sequence:
         self.loop.drain()
         child = self.new_sequence(parent.tokens[: parent.delivered])
-        child.prompt_length, child.hooks = parent.prompt_length, parent.hooks
+        child.prompt_length, child.hooks, child.images = parent.prompt_length, parent.hooks, parent.images
         self.cache.fork(parent.cache, child.cache)
         return child
 

@@ -43,6 +43,7 @@ class SavedCaches:
         length = max(states, default=0) if layout.slot_bytes else len(tokens) // layout.page_size * layout.page_size
         identity = self._identity() | {"adapter": adapter.identity.hex(), "adapter name": request.options.adapter or ""}
         contents = cache_file.Contents(identity, tokens, length * (length > 1), layout.pages["keys"].layers, states)
+        contents = contents._replace(images=request.options.changes)
         held: list[Any] = [array("i", tokens)]
 
         def keep_state(pages: list[int], slot: int | None) -> None:
@@ -76,6 +77,8 @@ class SavedCaches:
             raise RequestError(f"{path} was saved from another model, {theirs.get('model')!r:.200}, or other weights.")
         if theirs.get("positions") != ours["positions"]:
             raise RequestError(f"{path} was saved with another YARN_FACTOR, or another config.json.")
+        if contents.images and theirs.get("tower") != ours["tower"]:
+            raise RequestError(f"{path} has images, and this engine has not loaded the vision tower that read them.")
         for name in ("DTYPE", "KV_CACHE_DTYPE", "QUANTIZE", *["BATCH_INVARIANT"][: runtime.plan.invariant]):
             if theirs.get(name) != ours[name]:
                 raise RequestError(
@@ -98,7 +101,7 @@ class SavedCaches:
         from qwlab.worker.saved import fill
 
         runtime, cache, plan = self._runtime, self._runtime.cache, self._runtime.plan
-        key = self._key(adapter)
+        key = self._key(adapter, contents.images)
         states = [length for length in contents.states if length > 0 and length % plan.page_size == 0]
         states = states[: plan.slots - plan.seats]
         length = max(states, default=0) if plan.slots else contents.length // plan.page_size * plan.page_size
@@ -127,7 +130,7 @@ class SavedCaches:
         entry.awaited = True
 
         def look() -> None:
-            key = self._key(adapter)
+            key = self._key(adapter, request.options.changes)
             own = (
                 (entry.pages, entry.slot) if (entry.length, entry.key, entry.private) == (length, key, False) else None
             )
@@ -150,7 +153,7 @@ class SavedCaches:
         if not done:
             raise BudgetError("Other requests kept evicting the prompt before it could be saved. Let them finish.")
 
-    def _key(self, adapter: bytes) -> CacheKey:
+    def _key(self, adapter: bytes, images: tuple[tuple[int, bytes], ...]) -> CacheKey:
         """Needs the guard. Afterwards no step is in flight."""
         loop = self._runtime.loop
         if loop.closed:
@@ -158,7 +161,7 @@ class SavedCaches:
         if loop.hooks() or loop.worker.weight_edits() != self._runtime.first_weight_edits:
             raise RequestError("Saved caches belong to the checkpoint, and this model has hooks or edited weights.")
         loop.drain()
-        return CacheKey(loop.scheduler.weights_version, adapter)
+        return CacheKey(loop.scheduler.weights_version, adapter, images)
 
     def _check(self, path: Any) -> Path:
         plan = self._runtime.plan
@@ -173,19 +176,21 @@ class SavedCaches:
     def _identity(self) -> dict[str, str]:
         runtime, plan, rope = self._runtime, self._runtime.plan, self._runtime.spec.attention.rope
         numbers = array("d", [*rope.frequencies, rope.amplitude, rope.adjacent, runtime.spec.norm_eps])
+        tower, mmproj = runtime.spec.vision, self._fingerprint(runtime.mmproj_written_at)
         return {
             "model": runtime.name,
-            "weights": self._fingerprint(),
+            "weights": self._fingerprint(runtime.written_at),
             "positions": digest_of(numbers.tobytes()).hex(),
+            "tower": f"{tower.axes} {tower.mean} {tower.std} {mmproj}" if tower else "",
             "DTYPE": plan.dtype,
             "KV_CACHE_DTYPE": plan.kv_dtype,
             "QUANTIZE": runtime.config.quantize or "none",
             "BATCH_INVARIANT": "on" if plan.invariant else "off",
         }
 
-    def _fingerprint(self) -> str:
+    def _fingerprint(self, files: Mapping[Path, int]) -> str:
         samples = []
-        for path, written_at in self._runtime.written_at.items():
+        for path, written_at in files.items():
             if not path.is_file() or (status := path.stat()).st_mtime_ns != written_at:
                 raise RequestError(f"{path} has changed since it was loaded, so it no longer identifies this model.")
             with open(path, "rb") as file:

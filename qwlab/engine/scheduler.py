@@ -15,7 +15,7 @@ from qwlab.engine.drafts import COSTS
 from qwlab.engine.request.edits import edits_within
 from qwlab.engine.request.guide import Guide
 from qwlab.engine.sequence import Run
-from qwlab.memory import MemoryPlan, advice_on_seats, prompt_rows
+from qwlab.memory import MemoryPlan, advice_on_seats
 from qwlab.step import CHUNK, MAX_PROMPT_ROWS, MAX_ROW_SNAPSHOTS, OF_THE_STATE, ROUND, Row, Seating, Step
 
 MIXED_PREFILL_TOKENS = 2048  # in whole waves of prefill attention on a large card
@@ -33,7 +33,7 @@ class Scheduler:
         self._step_tokens, self._high, self._low = plan.step_tokens, config.high_watermark, config.low_watermark
         self._graph_tokens, self._has_graphs = plan.graph_tokens, "graphs" in plan.parts
         self._rest_due = False  # the next step does not go on with the prefills that have begun
-        self._invariant, self._prompt_rows = plan.invariant, prompt_rows(plan.host)
+        self._invariant = plan.invariant
         self._advice = advice_on_seats(plan, config)  # given once
         self._seats = list(range(plan.seats - 1, -1, -1))
         self._hooks: Hashable = ()  # of the step that is being scheduled
@@ -68,7 +68,7 @@ class Scheduler:
                 run.sequence.hooks, run.sequence.cache.private, run.hooked = hooks, True, True
         self._add_snapshots(rows)
         cache = self.cache
-        step = Step(list(rows.values()), cache.page_copies, cache.slot_copies)
+        step = Step(list(rows.values()), cache.page_copies, cache.slot_copies, weights=self.weights_version)
         step.adapted = any(run.adapter.slot for run in rows)
         cache.page_copies, cache.slot_copies = [], []
         return step, list(rows)
@@ -106,7 +106,7 @@ class Scheduler:
         room = self._step_tokens - len(rows)
         if rows and self._has_graphs:
             room = min(room, max(self._graph_tokens - len(rows), self._graph_tokens // 2), MIXED_PREFILL_TOKENS)
-        tokens, short_chunks = 0, self._prompt_rows * (1 + MAX_ROW_SNAPSHOTS)  # that the workspace has room for
+        tokens, short_chunks = 0, MAX_PROMPT_ROWS * (1 + MAX_ROW_SNAPSHOTS)  # that the workspace has room for
         begun = iter([run for run in self.running if run.scheduled < run.prompt_end and remote in (None, run.remote)])
         least = CHUNK if self._invariant else 1
         while room - tokens >= least and short_chunks > MAX_ROW_SNAPSHOTS:
@@ -200,6 +200,9 @@ class Scheduler:
             row.probed = run.recorder.within(row.start, run.scheduled)
         if run.options.edits:
             row.edits = edits_within(run.options.edits, row.start, run.scheduled)
+        if images := run.options.images:
+            row.shift = sum(image.shift for image in images if image.end <= row.start)
+            row.images = [image for image in images if row.start < image.end and image.start < run.scheduled]
         if tokens is None:
             return row
         row.sample = run.scheduled == run.prompt_end < run.limit

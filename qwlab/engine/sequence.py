@@ -13,6 +13,7 @@ from qwlab.engine.reply.recorder import Recorder
 from qwlab.engine.request.guide import Guide
 from qwlab.engine.request.options import Options
 from qwlab.engine.request.places import first_from
+from qwlab.step import Image
 
 if TYPE_CHECKING:
     from qwlab.loader.lora import Pairs
@@ -44,6 +45,7 @@ class Sequence:
         self.delivering = threading.Lock()  # an iterator moves `delivered` without the guard
         self.run: Run | None = None  # the latest
         self.hooks: Hashable = ()  # those that its latest step passed through
+        self.images: tuple[Image, ...] = ()  # of a caller's own sequence, for each of its runs
 
 
 @dataclass(eq=False)

@@ -13,7 +13,7 @@ from qwlab.spec import AttentionSpec
 
 
 @triton.jit
-def _rotate_and_store(qkv, q_norm, k_norm, rope, q, keys, values, positions, seats, page_table, eps,
+def _rotate_and_store(qkv, q_norm, k_norm, rope, q, keys, values, positions, seats, shifts, page_table, eps,
                       table_stride, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
                       GATED: tl.constexpr, TURNING: tl.constexpr, ADJACENT: tl.constexpr, PAGE: tl.constexpr,
                       BLOCK: tl.constexpr, PDL: tl.constexpr):  # fmt: skip
@@ -28,7 +28,10 @@ def _rotate_and_store(qkv, q_norm, k_norm, rope, q, keys, values, positions, sea
         pair, leads, partner = dims // 2, dims % 2 == 0, dims ^ 1
     else:
         pair, leads, partner = dims % HALF, dims < HALF, (dims + HALF) % TURNING
-    rotations = rope + tl.maximum(position, 0).to(tl.int64) * TURNING + pair
+    line = tl.maximum(position, 0)
+    if shifts is not None:
+        line += tl.load(shifts + tl.load(seats + token), position >= 0, 0)
+    rotations = rope + line.to(tl.int64) * TURNING + pair
     cos, sin = tl.load(rotations, dims < TURNING, 1.0), tl.load(rotations + HALF, dims < TURNING, 0.0)
     page = tl.load(page_table + tl.load(seats + token) * table_stride + position // PAGE, position >= 0, 0)
     at = ((page.to(tl.int64) * PAGE + position % PAGE) * KV_HEADS + head - HEADS) * DIM + dims
@@ -58,7 +61,7 @@ def rotate_and_store(qkv: Tensor, weights: AttentionWeights, spec: AttentionSpec
     launch(
         _rotate_and_store, (len(qkv), ceil_div(spec.heads + spec.kv_heads, block)),
         qkv, q_norm and q_norm.weight, k_norm and k_norm.weight, batch.rope, q, *pages,
-        batch.positions, batch.seats, batch.page_table, q_norm.eps if q_norm else 0.0,
+        batch.positions, batch.seats, batch.shifts, batch.page_table, q_norm.eps if q_norm else 0.0,
         table_stride=batch.page_table.stride(0), HEADS=spec.heads, KV_HEADS=spec.kv_heads, DIM=spec.head_dim,
         GATED=int(spec.gated), TURNING=spec.rope.dims, ADJACENT=spec.rope.adjacent, PAGE=pages.keys.shape[1],
         BLOCK=block,

@@ -17,6 +17,7 @@ from qwlab.loader.formats.modelopt import read_modelopt
 from qwlab.loader.formats.rounding import rounded_form
 from qwlab.loader.layout import ROUTER_MULTIPLE, Shape, model_layout
 from qwlab.loader.sources import Form, Scheme
+from qwlab.loader.tower import TowerFiles, find_tower, tower_in_config
 from qwlab.spec import ModelSpec
 from qwlab.text.tokenizer import Tokenizer
 
@@ -44,6 +45,7 @@ class Metadata:
     quantize: str | None = None  # the QUANTIZE setting
     has_draft_head: bool = False
     forms: dict[str, Form | None] = field(default_factory=dict, repr=False)  # by module, if the files have been seen
+    tower: TowerFiles = field(default=TowerFiles(), repr=False)
 
     def weight_bytes(self, itemsize: int) -> int:
         """What `load_weights` will hold on one rank of one, when plain weights take `itemsize` bytes each."""
@@ -105,6 +107,7 @@ def parse_metadata(
         prefix="model.language_model." if top.has("text_config") else "model.",
         scheme=SCHEMES[settings.choice("quant_method", tuple(SCHEMES))](settings) if settings.values else Scheme(),
         has_draft_head=text_fields(top).get("mtp_num_hidden_layers", int, int(spec.family == "qwen3_next")) > 0,
+        tower=find_tower(tower_in_config, top, spec),
     )
 
 

@@ -11,6 +11,7 @@ from qwlab.textfile import parse_json, read_text
 
 INDEX = "model.safetensors.index.json"
 QUANT_FILES = ("quantize_config.json", "hf_quant_config.json", "quant_config.json")  # for settings not in config.json
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")  # of images
 PICKLES = (".bin", ".pt", ".pth", ".pkl", ".ckpt")
 _LATER_PART = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.")
 

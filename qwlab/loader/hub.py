@@ -13,7 +13,16 @@ from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import validate_repo_id
 
 from qwlab.errors import CheckpointError, DownloadError
-from qwlab.loader.files import INDEX, PICKLES, QUANT_FILES, first_bytes, list_files, no_weights_error, weight_files
+from qwlab.loader.files import (
+    INDEX,
+    PICKLES,
+    PROCESSOR_FILES,
+    QUANT_FILES,
+    first_bytes,
+    list_files,
+    no_weights_error,
+    weight_files,
+)
 from qwlab.loader.formats.gguf.header import MAGIC, part_names
 
 CONFIGS = ("config.json", "generation_config.json", *QUANT_FILES)
@@ -79,7 +88,11 @@ def _choose_model_files(model: str, weights: bool, folder: Path, names: list[str
         if any(name.lower().endswith(".gguf") for name in names):
             raise no_weights_error(model, names)
         raise CheckpointError(f"{model} has no config.json, so qwlab cannot run it.")
-    small = [name for name in ((*CONFIGS, *TOKENIZER_FILES, INDEX) if weights else CONFIGS) if name in names]
+    small = [
+        name
+        for name in ((*CONFIGS, *TOKENIZER_FILES, *PROCESSOR_FILES, INDEX) if weights else CONFIGS)
+        if name in names
+    ]
     if not weights or (INDEX in names and not (folder / INDEX).exists()):
         return small  # the index will say which weights
     return small + weight_files(model, folder, names)[0]

@@ -119,7 +119,7 @@ def _match(
     prefix = ""
     if vision := [key for key in entries if _VISION.match(key)]:
         logging.getLogger("qwlab").warning(
-            "Skipping %d vision tensors of %s: text never uses them.", len(vision), folder
+            "Skipping %d vision tensors of %s: the tower runs without adapters.", len(vision), folder
         )
     for key in sorted(entries.keys() - vision):
         for pattern, what in _OUT_OF_REACH.items():

@@ -12,6 +12,7 @@ from qwlab.loader.configs import Metadata, parse_metadata
 from qwlab.loader.files import QUANT_FILES, read_json
 from qwlab.loader.formats.gguf.metadata import read_gguf_metadata
 from qwlab.loader.inventory import SafetensorsInventory, Shards, read_shards
+from qwlab.loader.tower import find_tower, tower_in_folder
 
 
 def read_metadata(folder: Path | str, quantize: str | None = None) -> Metadata:
@@ -32,7 +33,8 @@ def read_metadata(folder: Path | str, quantize: str | None = None) -> Metadata:
     spec = replace(metadata.spec, tied_head=metadata.spec.tied_head and not _has_own_head(shards))
     # Re-saves and some quantisers drop the MTP head but keep its count.
     drafts = metadata.has_draft_head and shards.prefix_of("mtp.norm.weight") is not None
-    metadata = replace(metadata, spec=spec, has_draft_head=drafts)
+    tower = find_tower(tower_in_folder, metadata.tower, folder, shards.paths, shards.tensors)
+    metadata = replace(metadata, spec=spec, has_draft_head=drafts, tower=tower)
     with suppress(CheckpointError):  # a fault in the MTP head matters only to a load that uses it
         drafting = replace(metadata, spec=replace(spec, draft_vocab_size=int(drafts)))
         return replace(metadata, forms=SafetensorsInventory(shards, drafting, sample=True).forms)

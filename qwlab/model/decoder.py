@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qwlab.model.comm import ALONE, Comm
 from qwlab.model.draft import DraftHead
 from qwlab.model.layers import Block
 from qwlab.model.module import Module
+from qwlab.model.tower import Tower
 from qwlab.ops import Ops
 from qwlab.ops.types import Batch, Pages, Slots
 from qwlab.ops.weights import ModelWeights
@@ -26,17 +26,19 @@ class Decoder(Module):
         self.register(weights.norm, "norm")
         self.register(weights.head, "head")
         self.draft_head = DraftHead(weights, spec, comm) if weights.draft else None
+        self.tower: Tower | None = None  # a part of its own in the memory plan, so it is added later
 
     @property
     def nbytes(self) -> int:
-        """A tied head is counted once, also where it is a slice of the embedding."""
+        """Without the tower. A tied head is counted once, also where it is a slice of the embedding."""
         table = self.embedding.data_ptr()
         inside = range(table, table + self.embedding.nbytes)
-        return len(inside) + sum(tensor.nbytes for tensor in self.buffers() if tensor.data_ptr() not in inside)
+        tensors = (tensor for name, tensor in self.named_buffers() if not name.startswith("tower."))
+        return len(inside) + sum(tensor.nbytes for tensor in tensors if tensor.data_ptr() not in inside)
 
     def forward(self, ops: Ops, batch: Batch, caches: Sequence[Pages | Slots]) -> Tensor:
         """Advance the batch's rows in `caches`, one for each block. Returns the stream before the final norm."""
-        h = F.embedding(batch.tokens, self.embedding)
+        h = batch.embed(self.embedding)
         for block, cache in zip(self.blocks, caches, strict=True):
             h = block(h, ops, batch, cache)
             if batch.taps:

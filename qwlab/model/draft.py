@@ -50,5 +50,5 @@ class DraftHead(Module):
         return self.comm.sum(F.pad(mine, (before, self.vocab_size - before - rows)))
 
     def _join(self, h: Tensor, ops: Ops, batch: Batch) -> Tensor:
-        embedded = ops.rms_norm(F.embedding(batch.tokens, self.embedding), self.weights.embedding_norm)
+        embedded = ops.rms_norm(batch.embed(self.embedding), self.weights.embedding_norm)
         return ops.linear(torch.cat([embedded, ops.rms_norm(h, self.weights.hidden_norm)], 1), self.weights.join)

@@ -1,5 +1,6 @@
 """The tensors that describe a step and the caches, as the worker hands them to the model and the ops."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
@@ -123,6 +124,16 @@ class Batch:
     taps: Taps | None = None
     deferred: Tensor | None = None  # [decodes]: updates that each one's state lacks. None if this step defers none.
     wide_pages: Pages | None = None  # with 8-bit pages, room for one block's in the activations' type
+    shifts: Tensor | None = None  # [seats]: a token's line in `rope` is its position plus this. None if all are 0.
+    # Each is a token and host rows [n, hidden], which stand in for n embeddings from that token on.
+    images: Sequence[tuple[int, Tensor]] = ()
+    next_images: Sequence[tuple[int, Tensor]] = ()  # the same for the tokens that follow, which the draft head reads
+
+    def embed(self, table: Tensor) -> Tensor:
+        h = torch.nn.functional.embedding(self.tokens, table)
+        for first, rows in self.images:
+            h[first : first + len(rows)].copy_(rows, non_blocking=h.is_cuda)
+        return h
 
     @cached_property
     def decode_positions(self) -> Tensor:
@@ -149,7 +160,9 @@ class Batch:
 
     @cached_property
     def rotations(self) -> Tensor:
-        return self.rope[self.positions]
+        if self.shifts is None:
+            return self.rope[self.positions]
+        return self.rope[(self.positions + self.shifts[self.seats]).masked_fill_(self.positions < 0, 0)]
 
     def places(self, page_size: int) -> Places:
         """Worked out once for all blocks."""

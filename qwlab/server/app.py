@@ -19,7 +19,7 @@ from qwlab.server.answers import Answer, Batch, to_json
 from qwlab.server.apis.completions import ChatAnswer, ChatCompletionBody, TextAnswer, TextCompletionBody
 from qwlab.server.apis.messages import MessagesAnswer, MessagesBody, error_body
 from qwlab.server.apis.responses import ResponsesAnswer, ResponsesBody
-from qwlab.server.choices import Pieces, StepFailed, count_tokens, has_grammar, read_choices, run_choices
+from qwlab.server.choices import Pieces, StepFailed, count_tokens, has_grammar, has_images, read_choices, run_choices
 from qwlab.server.errors import ApiError, as_api_error, shutting_down
 from qwlab.server.mcp.chat import offer_tools, run_rounds
 from qwlab.server.mcp.tools import McpTools
@@ -171,7 +171,8 @@ class Api:
 
     async def _count_tokens(self, request: web.Request) -> web.Response:
         async with self._query(request, MessagesBody) as (query, _, size):
-            return _json({"input_tokens": await self._readers.run(size, partial(count_tokens, self._runtime, query))})
+            count = partial(count_tokens, self._runtime, query)
+            return _json({"input_tokens": await self._readers.run(size, count, images=has_images(query))})
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
         body_kind, answer_kind = _APIS[request.path]
@@ -195,7 +196,8 @@ class Api:
             return web.Response(body=await self._as_json(answer, everything), content_type="application/json")
 
     def _read(self, query: Query, size: int) -> Awaitable[list[Request]]:
-        return self._readers.run(size, partial(read_choices, self._runtime, query), compiles=has_grammar(query))
+        read = partial(read_choices, self._runtime, query)
+        return self._readers.run(size, read, compiles=has_grammar(query), images=has_images(query))
 
     async def _run(self, choices: list[Request], n: int = 1) -> Pieces:
         try:

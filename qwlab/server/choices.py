@@ -33,21 +33,30 @@ def read_choices(runtime: Runtime, query: Query) -> list[Request]:
         options = options | {"max_new_tokens": runtime.plan.max_sequence_length}
     choices = []
     for prompt in query.prompts:
-        first = runtime.parser.read(prompt, options, chat=query.chat, check_text=partial(_refuse_early, runtime))
+        check = partial(_refuse_early, runtime)
+        first = runtime.parser.read(prompt, options, chat=query.chat, check_text=check, remote=True)
         if first.session_id is None and "tools" in options and runtime.plan.slots and runtime.config.prefix_cache:
             first = first._replace(session_id=_conversation(prompt))
-        first = first._replace(remote=True)
         choices += [first, *map(first.sibling, range(1, query.n))]
     return choices
 
 
 def count_tokens(runtime: Runtime, query: Query) -> int:
-    return len(runtime.parser.render(query.prompts[0], query.options, partial(_refuse_early, runtime)).tokens)
+    check = partial(_refuse_early, runtime)
+    return len(runtime.parser.render(query.prompts[0], query.options, check, remote=True).tokens)
 
 
 def has_grammar(query: Query) -> bool:
     forced = query.options.get("tool_choice") not in (None, "none")
     return forced or bool(query.options.keys() & {"json_schema", "choices", "regex"})
+
+
+def has_images(query: Query) -> bool:
+    """A few bytes can hold an image that takes a second and much memory to decode."""
+    contents = (each.get("content") for each in query.prompts[0] if isinstance(each, dict)) if query.chat else ()
+    parts = (part for each in contents for part in (each if isinstance(each, list) else [each]))
+    kinds = (part.get("type", next(iter(part), "")) for part in parts if isinstance(part, dict))
+    return any("image" in str(kind) for kind in kinds)
 
 
 def _conversation(messages: list[Any]) -> Hashable:

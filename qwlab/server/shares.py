@@ -14,7 +14,7 @@ from qwlab.server.errors import ApiError
 STALLED_S = 60.0  # a client that takes nothing of its stream for this long is dropped
 STALLED_WHEN_FULL_S = 1.0  # or for this long, once somebody else needs its places; so is one that sends no body
 SIZES = (2**13, 2**16, 2**20)  # bytes of a body, between the lanes of `Readers`
-THREADS = (8, 4, 2, 2)
+THREADS = (8, 4, 2, 2, 2)  # the last lane is for images, whatever the size
 
 Result = TypeVar("Result")
 
@@ -73,9 +73,11 @@ class Readers:
     def __init__(self) -> None:
         self._lanes: dict[tuple[int, bool], ThreadPoolExecutor] = {}
 
-    def run(self, size: int, work: Callable[[], Result], *, compiles: bool = False) -> Awaitable[Result]:
+    def run(
+        self, size: int, work: Callable[[], Result], *, compiles: bool = False, images: bool = False
+    ) -> Awaitable[Result]:
         """Work that has not begun is dropped when its client leaves."""
-        lane = bisect.bisect_left(SIZES, size), compiles
+        lane = (len(THREADS) - 1, False) if images else (bisect.bisect_left(SIZES, size), compiles)
         if lane not in self._lanes:
             self._lanes[lane] = ThreadPoolExecutor(THREADS[lane[0]], "qwlab-reader")
         return asyncio.get_running_loop().run_in_executor(self._lanes[lane], work)

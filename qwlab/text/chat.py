@@ -5,13 +5,15 @@ import json
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from qwlab.checks import flag
 from qwlab.errors import RequestError
+from qwlab.step import Image
 from qwlab.text.escape import Escaper, encode_escaped
-from qwlab.text.messages import Message, plain_messages, plain_tools
+from qwlab.text.images import PAD, ImagePart, ImageReader
+from qwlab.text.messages import IMAGE, Message, left_out, plain_messages, plain_tools
 from qwlab.text.tags import END_THINK, THINK
 from qwlab.text.tokenizer import Tokenizer
 from qwlab.text.tool_formats import call_format
@@ -33,6 +35,7 @@ class ChatPrompt:
     thinking_open: bool  # The prompt ends inside <think>, so the reply holds only the closing tag.
     may_think: bool  # The reply may open <think> itself.
     call_format: str
+    images: tuple[Image, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class _Template:
 
         try:
             texts, _ = render_jinja_template(
-                [turns],
+                [[*map(_with_image_parts, turns)]],
                 tools=tools or None,
                 chat_template=self.source,
                 add_generation_prompt=generation_prompt,
@@ -76,12 +79,19 @@ def render_chat(
     template_options: Mapping[str, Any] | None = None,
     continue_final_message: bool | None = None,
     check_text: Callable[[str], None] | None = None,
+    reader: ImageReader | None = None,
 ) -> ChatPrompt:
     """The prompt that asks for the assistant's next turn. `thinking=None` leaves the choice to the template.
 
     `check_text` sees the prompt before it is tokenised, which for a huge one takes seconds and gigabytes.
     """
-    chat, functions = plain_messages(messages), plain_tools(tools)
+    parts: list[ImagePart] = []
+    chat, functions = plain_messages(messages, parts), plain_tools(tools)
+    images = (reader or ImageReader()).read(parts)
+    if parts:
+        kinds = (str(each.part.get("type", "image")) for each in parts)
+        texts = iter([IMAGE if image else left_out(kind) for image, kind in zip(images, kinds, strict=True)])
+        chat = [each | {"content": re.sub(IMAGE, lambda _: next(texts), each["content"])} for each in chat]
     source, escape = _choose_template(tokenizer, bool(functions)), Escaper(tokenizer)
     if not isinstance(reasoning_effort, str | None):
         raise RequestError(f"reasoning_effort must be one of {', '.join(EFFORTS)}; got {reasoning_effort!r:.80}.")
@@ -111,7 +121,36 @@ def render_chat(
         text, thinking_open = text.rstrip() + f"\n\n{END_THINK}\n\n", False
     tokens, marks = encode_escaped(tokenizer, text, places)
     may_think = THINK in source and thinking is not False and not (go_on or text.rstrip().endswith("think>"))
-    return ChatPrompt(tokens, tuple(sorted({*marks} - {0})), thinking_open, may_think, call_format(source))
+    prompt = ChatPrompt(tokens, tuple(sorted({*marks} - {0})), thinking_open, may_think, call_format(source))
+    return _with_images(prompt, [*filter(None, images)], tokenizer) if any(images) else prompt
+
+
+def _with_image_parts(message: Message) -> Message:
+    """The template writes an image's markers itself."""
+    if IMAGE not in message["content"]:
+        return message
+    parts = [({"type": "image"}, {"type": "text", "text": text}) for text in message["content"].split(IMAGE)]
+    return message | {"content": [*itertools.chain(*parts)][1:]}
+
+
+def _with_images(prompt: ChatPrompt, images: list[Image], tokenizer: Tokenizer) -> ChatPrompt:
+    """Each image's one token becomes as many as it needs. A mark follows the last, for another question about it."""
+    pad = tokenizer.marker_ids.get(PAD)
+    places = [index for index, token in enumerate(prompt.tokens) if token == pad]
+    if len(places) != len(images):
+        raise RequestError(
+            f"The model's chat template wrote {PAD} {len(places)} times for {len(images)} images. Use the "
+            "template and the tokenizer that were published with the vision tower."
+        )
+    tokens, marks, placed, done = [], list(prompt.marks), [], 0
+    for place, image in zip(places, images, strict=True):
+        tokens += prompt.tokens[done:place]
+        placed.append(image := replace(image, start=len(tokens)))
+        tokens += prompt.tokens[place : place + 1] * len(image.span)
+        marks = [mark + (len(image.span) - 1) * (mark > image.start) for mark in marks]
+        done = place + 1
+    marks.append(len(tokens) + 1)
+    return replace(prompt, tokens=tokens + prompt.tokens[done:], marks=tuple(sorted({*marks})), images=tuple(placed))
 
 
 def _unfinished_thought(message: Message) -> str | None:

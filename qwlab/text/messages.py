@@ -6,11 +6,13 @@ good. Whatever has a sensible reading is therefore given one. Only the newest me
 
 import json
 import re
+import secrets
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from qwlab.errors import RequestError
+from qwlab.text.images import ImagePart
 
 Message = dict[str, Any]
 
@@ -24,14 +26,19 @@ _TEXT_PARTS = {
     "refusal": "refusal",
 }
 _THINKING_PARTS = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
+_IMAGE_PARTS = ("image", "image_url", "input_image")
+IMAGE = f"\ufffc{secrets.token_hex(16)}"  # an image's place in a message's text, which no text can imitate
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def plain_messages(messages: object) -> list[Message]:
-    """Copies of `messages` with content as one string, arguments as a dict and reasoning as `reasoning_content`."""
+def plain_messages(messages: object, images: list[ImagePart] | None = None) -> list[Message]:
+    """Copies of `messages` with content as one string, arguments as a dict and reasoning as `reasoning_content`.
+
+    The images of users and tools are added to `images`, if that is given, and each leaves an IMAGE in its content.
+    """
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError('messages must be a list with at least one item, such as {"role": "user", "content": "Hi"}.')
-    return [_message(message, f"messages[{n}]", n == len(messages) - 1) for n, message in enumerate(messages)]
+    return [_message(message, f"messages[{n}]", n == len(messages) - 1, images) for n, message in enumerate(messages)]
 
 
 def plain_tools(tools: object) -> list[dict[str, Any]]:
@@ -77,7 +84,7 @@ def _fields(item: Any, where: str) -> dict[str, Any]:
     return {key: value for key, value in item.items() if value is not None}
 
 
-def _message(item: object, where: str, last: bool) -> Message:
+def _message(item: object, where: str, last: bool, images: list[ImagePart] | None) -> Message:
     message = _fields(item, where)
     role = message["role"] = _SYNONYMS.get(str(message.get("role")), message.get("role"))
     if role not in _ROLES:
@@ -85,7 +92,8 @@ def _message(item: object, where: str, last: bool) -> Message:
     strict = last and role == "user"
     if "content" not in message and (strict or "text" in message):
         raise RequestError(f"{where} has no content.")
-    message["content"], thought = _content(message.get("content", ""), f"{where}.content", strict)
+    images = images if role in ("user", "tool") else None
+    message["content"], thought = _content(message.get("content", ""), f"{where}.content", strict, images)
     if strict and (half := _SURROGATE.search(message["content"])):
         raise RequestError(
             f"{where} holds a lone surrogate (U+{ord(half[0]):04X}), which is not a character. "
@@ -103,14 +111,14 @@ def _message(item: object, where: str, last: bool) -> Message:
     return message
 
 
-def _content(content: Any, where: str, strict: bool) -> tuple[str, str]:
+def _content(content: Any, where: str, strict: bool, images: list[ImagePart] | None = None) -> tuple[str, str]:
     """Its text, and that of any parts that hold thinking."""
     if isinstance(content, str):
         return content, ""
     parts = [content] if isinstance(content, Mapping) and not strict else content
     if not isinstance(parts, list | tuple):
         if strict:
-            raise RequestError(f"{where} must be a string or a list of text parts, not {type(content).__name__}.")
+            raise RequestError(f"{where} must be a string or a list of parts, not {type(content).__name__}.")
         return _as_json(content), ""
     if not strict and not all(isinstance(item, str) for item in parts) and not any(map(_is_part, parts)):
         return _as_json(content), ""  # a tool's result, as the tool gave it
@@ -124,8 +132,12 @@ def _content(content: Any, where: str, strict: bool) -> tuple[str, str]:
             if not isinstance(text := part.get(_TEXT_PARTS[kind]), str) and strict:
                 raise RequestError(f"{where}[{n}] needs a string as its 'text'.")
             texts.append(str(text or ""))
+        elif kind in _IMAGE_PARTS and images is not None:
+            images.append(ImagePart(part, f"{where}[{n}]", strict and not part.get("optional")))
+            texts.append(IMAGE)
         elif strict:
-            raise RequestError(f"{where}[{n}] is of type {kind!r:.80}, but qwlab runs text only.")
+            advice = " Video is not supported: send some of its frames as images." if "video" in kind else ""
+            raise RequestError(f"{where}[{n}] is of type {kind!r:.80}, but qwlab reads only text and images.{advice}")
         elif kind in _THINKING_PARTS:
             thoughts.append(str(part.get("thinking") or part.get("text") or ""))
         else:

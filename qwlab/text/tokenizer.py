@@ -128,6 +128,10 @@ class Tokenizer:
         }
 
     @cached_property
+    def marker_ids(self) -> dict[str, int]:
+        return {text: token for token, text in self.markers.items()} if self.available else {}
+
+    @cached_property
     def eos_ids(self) -> tuple[int, ...]:
         """The tokenizer's own end-of-sequence id, if it names one."""
         if not self.available or not (eos := self.special_tokens.get("eos_token")):

@@ -73,7 +73,7 @@ class Graphs:
 
     def fit(self, need: Shape) -> Shape | None:
         """The graph that a step can be padded to, if any. Variants come in fewer sizes, to bound their memory."""
-        variant = need.adapted or need.inspected
+        variant = need.adapted or need.inspected or need.shifted
         for plain in self.shapes:
             if plain.holds(need) and not (variant and plain.prefills and plain.tokens not in self._variant_sizes):
                 return Shape._make(plain[:5] + need[5:])

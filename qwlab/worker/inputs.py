@@ -22,6 +22,8 @@ class Shape(NamedTuple):
     projected: bool = False
     masked: bool = False  # some row has masks on experts
     edited: bool = False  # it has edits of single tokens, which no graph can make
+    shifted: bool = False  # some row has an image, or comes after one
+    pictured: bool = False  # it has tokens of an image, which no graph can take
 
     @property
     def inspected(self) -> bool:

@@ -9,10 +9,12 @@ import torch
 from qwlab.config import Config
 from qwlab.errors import BudgetError
 from qwlab.loader.metadata import Metadata
+from qwlab.loader.tower import load_tower
 from qwlab.loader.weights import load_weights
 from qwlab.memory import HostWeights, MemoryPlan, choose_dtype, plan_memory
 from qwlab.model.comm import ALONE, Comm
 from qwlab.model.decoder import Decoder
+from qwlab.model.tower import Tower
 from qwlab.ops import TORCH
 from qwlab.spec import ModelSpec
 from qwlab.step import CHUNK
@@ -53,6 +55,8 @@ def load_worker(
             host = host_weights(model) if host else None
             held_here = model.nbytes - (host.nbytes if host else 0)
             weights = torch.cuda.memory_reserved(device) - before if on_gpu else held_here
+            if spec.vision:
+                model.tower = Tower(load_tower(metadata.tower, device, dtype), spec.vision)
             unforeseen = 0
             while True:
                 plan = agree_on_plan(comm, spec, config, dtype_name, free, weights, unforeseen, host)

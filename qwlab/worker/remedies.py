@@ -70,6 +70,8 @@ def _remedies(config: Config, metadata: Metadata) -> list[list[Remedy]]:
         kinds.append([({"expert_offload": "on"}, "slower")])
     if config.speculation in ("mtp", "ngram"):
         kinds.append([({"speculation": "off"}, "no drafts")])
+    if config.image_input == "on":
+        kinds.append([({"image_input": "off"}, "no images")])
     if seats := config.max_num_seqs:
         fewer = [seats >> shift for shift in range(1, seats.bit_length())]
         kinds.append([({"max_num_seqs": count}, "fewer sequences at a time") for count in fewer])

@@ -72,7 +72,7 @@ class Speculator:
                 # Padding, whose index is -1, writes to a spare last place.
                 following = F.pad(batch.tokens[1:], (0, 2)).index_put_((sampled,), following)[:-1]
                 seat_ids, last = seat_ids[sampled].masked_fill_(sampled < 0, -1), sampled.clamp(min=0)
-            self._remember(h, replace(batch, tokens=following), ops, last, seat_ids)
+            self._remember(h, replace(batch, tokens=following, images=batch.next_images), ops, last, seat_ids)
 
     def _remember(self, h: Tensor, batch: Batch, ops: Ops, last: Tensor | None, seat_ids: Tensor) -> None:
         assert self.model.draft_head

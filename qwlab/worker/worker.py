@@ -22,6 +22,7 @@ from qwlab.worker.banks import install_banks
 from qwlab.worker.deferred import DeferredUpdates
 from qwlab.worker.device import release_memory
 from qwlab.worker.graphs import Graphs, all_padding, shapes_for
+from qwlab.worker.images import Images
 from qwlab.worker.inputs import Shape, flatten, is_decode, unpack
 from qwlab.worker.inspect.prober import Prober, Reduction
 from qwlab.worker.offload import Offload
@@ -63,6 +64,7 @@ class DeviceWorker:
         self._speculator = Speculator(model, self.pools, self.tables.seats, plan)
         self._prober = Prober(model, self.pools, self.tables.seats)
         self._deferred = DeferredUpdates(self.pools, plan.seats)
+        self._images = Images(model.tower, plan.seats, device) if model.tower else None
         self._watch = ModelWatch(model)
         self._offload = Offload(model, plan) if plan.host else None
         self.graphs: Graphs | None = None
@@ -150,7 +152,9 @@ class DeviceWorker:
             if self._offload:
                 stack.push(self._offload.after_step)
             pending.reductions, shape = self._prober.prepare(rows, order, shape)
-            needs_eager = shape.edited or any(row.targets for row in rows) or (pending.reductions and not shape.probed)
+            shape = self._images.prepare(rows, shape) if self._images else shape
+            needs_eager = shape.edited or shape.pictured or any(row.targets for row in rows)
+            needs_eager = needs_eager or bool(pending.reductions and not shape.probed)
             if self.graphs and not (eager or needs_eager) and (padded := self.graphs.fit(shape)):
                 shape, pending.graphed = padded, True
             deferring = not (eager or pending.reductions) and self._deferred.suits(shape)
@@ -162,6 +166,8 @@ class DeviceWorker:
             top = max(row.top_logprobs if row.sample else 0 for row in rows)
             if not eager and (top or pending.reductions or not pending.graphed):
                 stack.enter_context(self._in_workspace())
+            if self._images and shape.pictured:
+                self._images.look(rows, step.weights, hooked=eager is not None)
             if not pending.graphed:
                 h = self.forward(upload(inputs.pack(shape), self.device), shape, ops, pending.reductions, deferring)
                 for index, row, mine in zip(order, rows, h.split([row.n for row in rows]), strict=True):
@@ -237,6 +243,8 @@ class DeviceWorker:
         batch = Batch(tokens, positions, seat_ids, slots, seats.pages, self._rope, shape.decodes, prefills, chunks)
         if self.pools.wide_pages:
             batch = replace(batch, wide_pages=self.pools.wide_pages)
+        if self._images and shape.shifted:
+            batch = self._images.place(batch, shape)
         if shape.adapted:
             batch = replace(batch, adapters=seats.table[:, Field.ADAPTER][seat_ids])
         if defer and self._deferred.suits(shape):

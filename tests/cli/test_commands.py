@@ -17,6 +17,7 @@ from qwlab.cli.flags import read_config
 from qwlab.cli.terminal import harmless
 from qwlab.lab.tiny import make_tiny, reference_model
 from qwlab.settings import SETTINGS
+from tests.support.pictures import ask, picture
 
 QWLAB = [sys.executable, "-m", "qwlab"]
 GREEDY = ["--temperature", "0", "--max-new-tokens", "12", "--ignore-eos"]
@@ -320,3 +321,14 @@ def test_a_conversation_in_a_terminal(tiny, tmp_path):
         os.close(theirs)
     history = tmp_path / "qwlab" / "history"
     assert "+again" in history.read_text() and history.stat().st_mode & 0o077 == 0
+
+
+def test_chat_with_an_image(qwlab, seeing, tmp_path):
+    picture(230, 150).save("cat.png")
+    status, out, _ = qwlab("chat", "--model", seeing, "--image", "cat.png", "What is it?", *GREEDY)
+    with InferenceEngine(Config(model_path=seeing)) as engine:
+        wanted = engine.chat([ask(picture(230, 150), "What is it?")], temperature=0, max_new_tokens=12, ignore_eos=True)
+    assert (status, out) == (0, harmless(wanted.text) + "\n")
+    for name, cause in (("dog.png", "Cannot read the image dog.png"), ("cat.png", "has no vision tower")):
+        status, _, err = qwlab("chat", "--image", name, "What is it?")
+        assert status and cause in err

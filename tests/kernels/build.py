@@ -101,8 +101,6 @@ def launch_projections():
     TRITON.lora(empty(1, 2048), Bank(empty(16, 2048), empty(9216, 16), ids), ids, norm=cases.norm(2048))
     for format, tokens in [("int4", 1), ("int4", 300), ("int8 zeros", 300), ("fp8", 1), ("nvfp4", 1)]:
         TRITON.linear(empty(tokens, 5120), Projection((cases.matrix(17408, 5120, format=format),)))
-    for format in ("int4", "fp8", "nvfp4"):
-        TRITON.linear(empty(1, 6144), Projection((cases.matrix(5120, 6144, format=format),)))
 
 
 def launch_experts():
@@ -122,6 +120,7 @@ def launch_mixers():
         batch = cases.make_batch([(5, 1), (0, 70)], rope=spec.rope)
         qkv = empty(71, (spec.heads * (1 + spec.gated) + 2 * spec.kv_heads) * spec.head_dim)
         pages = Pages(*empty(2, 8, 16, spec.kv_heads, spec.head_dim))
+        TRITON.rotate_and_store(qkv, cases.attention_weights(spec), spec, pages, replace(batch, shifts=batch.seats))
         q = TRITON.rotate_and_store(qkv, cases.attention_weights(spec), spec, pages, batch)
         TRITON.attend(q, split_heads(qkv, spec)[1], pages, batch)
         TRITON.attend(q[:4], None, pages, replace(batch, decodes=4, width=4, chunks=batch.chunks[:0]))

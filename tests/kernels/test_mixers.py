@@ -26,10 +26,12 @@ def qkv_for(batch, spec):
     return randn(len(batch.tokens), (spec.heads * (1 + spec.gated) + 2 * spec.kv_heads) * spec.head_dim, scale=2)
 
 
-@pytest.mark.parametrize("name", ATTENTION)
-def test_rotating_and_storing(name):
+@pytest.mark.parametrize(("name", "shifted"), [*((name, False) for name in ATTENTION), (next(iter(ATTENTION)), True)])
+def test_rotating_and_storing(name, shifted):
     spec, rows = ATTENTION[name], [(16, 1), (-1, 1), (14, 3)]
     batch = make_batch(rows, rope=spec.rope, padded=1)
+    if shifted:  # by seat, as after an image
+        batch = replace(batch, shifts=batch.seats.new_tensor([0, -9, -5, -14, 0]))
     qkv, weights, pages = qkv_for(batch, spec), cases.attention_weights(spec), cases.filled_pages(rows, batch, spec)
     wanted_pages, live = wide(pages), batch.positions >= 0
     wanted = TORCH.rotate_and_store(wide(qkv), weights, spec, wanted_pages, batch)

@@ -25,7 +25,9 @@ NARROW_WIDTHS = {"moe_intermediate_size": 32, "shared_expert_intermediate_size":
 def narrow(preset=HEADLINE, layers=4, **quant):
     config = copy.deepcopy(PRESETS[preset])
     config.get("text_config", config).update(NARROW | NARROW_HYBRID | NARROW_WIDTHS, num_hidden_layers=layers)
-    config.get("vision_config", {}).update(depth=1, hidden_size=32, num_heads=2, intermediate_size=32)
+    config.get("vision_config", {}).update(
+        depth=1, hidden_size=32, num_heads=2, intermediate_size=32, out_hidden_size=256
+    )
     config.get("quantization_config", {}).update(quant, group_size=32)
     return config
 

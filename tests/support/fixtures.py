@@ -7,11 +7,17 @@ import pytest
 
 from qwlab.lab.tiny import make_tiny
 from tests.support.engines import HYBRID, PLAIN, assert_idle, open_engine
+from tests.support.pictures import make_seeing
 
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     return cache(lambda family: make_tiny(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
+def seeing(tmp_path_factory):
+    return make_seeing(tmp_path_factory.mktemp("seeing"))
 
 
 @pytest.fixture

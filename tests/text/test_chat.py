@@ -139,7 +139,11 @@ def test_calls_and_results_reach_a_template_that_wants_observations(with_templat
         ([USER, {"role": "usr", "content": "a"}], {}, r"messages\[1\] has the role 'usr'"),
         ([{"role": "user", "text": "a"}], {}, "no content"),
         ([USER | {"content": 3}], {}, "must be a string"),
-        ([USER | {"content": [{"type": "image_url", "image_url": {}}]}], {}, "'image_url', but qwlab runs text only"),
+        (
+            [USER | {"content": [{"type": "image_url", "image_url": {}}]}],
+            {},
+            "is an image, but the engine runs text only",
+        ),
         ([USER | {"content": "\ud83e"}], {}, "surrogate"),
         ([USER], {"tools": [{"type": "function"}]}, "function name"),
         ([USER], {"tools": TOOLS}, "no place for tools"),

@@ -178,7 +178,7 @@ def _scores_of(run: Run) -> dict[tuple[int, int], tuple[float, bool]]:
 
 
 def _keys(pairs: list[Pair]) -> Iterator[bytes]:
-    """The tokens that each pair runs. One at which an edit begins is replaced by a number that stands for both."""
+    """The tokens that each pair runs. Where an edit or an image begins, a number stands for it and the token."""
     marked: dict[tuple[int, bytes], int] = {}
     context, packed = None, array("i")
     for pair in pairs:
@@ -199,6 +199,7 @@ def _read_pairs(parser: RequestParser, given: Any, options: Mapping[str, Any]) -
     for_chat = {name: value for name, value in options.items() if name in PROMPT_OPTIONS} | {"max_new_tokens": 0}
     pairs: list[Pair] = []
     previous: Any = None
+    own = common  # with the context's images
     for index, item in enumerate(given):
         try:
             if not isinstance(item, list | tuple) or len(item) != 2:
@@ -207,12 +208,13 @@ def _read_pairs(parser: RequestParser, given: Any, options: Mapping[str, Any]) -
             if pairs and _same(context, previous):
                 tokens = pairs[-1].context
             else:
-                tokens = parser.read(context, for_chat if is_chat(context) else {"max_new_tokens": 0}).tokens
-            previous = context.copy() if isinstance(context, list) and not is_chat(context) else context
-            pair = Pair(tokens, _continuation(parser, tokens, continuation), common)
+                request = parser.read(context, for_chat if is_chat(context) else {"max_new_tokens": 0})
+                tokens, own = request.tokens, replace(common, images=parser.images_of(request.tokens, request.tokens))
+            previous = context.copy() if type(context) is list and not is_chat(context) else context
+            pair = Pair(tokens, _continuation(parser, tokens, continuation), own)
             parser.check_length(pair.length, 0)
             if common.steer:
-                placed = parser.placed(replace(common, max_new_tokens=len(pair.continuation)), len(tokens))
+                placed = parser.placed(replace(own, max_new_tokens=len(pair.continuation)), len(tokens))
                 pair = pair._replace(options=placed)
         except QwlabError as error:
             raise type(error)(f"Pair {index}: {error}") from None
@@ -222,7 +224,7 @@ def _read_pairs(parser: RequestParser, given: Any, options: Mapping[str, Any]) -
 
 def _same(context: Any, previous: Any) -> bool:
     """A question's choices usually come together, and a long context takes a while to tokenise or check."""
-    return isinstance(context, str | list | tuple) and type(context) is type(previous) and context == previous
+    return type(context) in (str, list, tuple) and type(context) is type(previous) and context == previous
 
 
 def _continuation(parser: RequestParser, context: list[int], given: Any) -> list[int]:

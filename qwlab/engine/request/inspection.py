@@ -15,14 +15,14 @@ from qwlab.spec import ModelSpec
 from qwlab.step import MAX_TOP_LOGPROBS, OF_THE_STATE, Encoder, ProbePositions, ProbeSpec
 
 MOST_BYTES = GIB  # of one request's readings
-MOST_BINS = 1024
+MOST_BINS, MOST_GIVEN_BINS = 1024, 16_384  # the second is for a range, such as an image's
 _ONLY_FOR = {"ids": "logits", "encoder": "features", "bias": "features", "threshold": "features"}
 
 
 class CheckedProbe(NamedTuple):
     probe: ProbeSpec
     positions: str | places.Indices
-    bins: int
+    bins: int | range
     encoder: Encoder | None
 
 
@@ -42,7 +42,7 @@ def place_probes(probes: tuple[CheckedProbe, ...], prompt: int, end: int, spec: 
         who = f"The {probe.name} probe"
         positions = places.in_order(places.place(given, prompt, end, who))
         if probe.kind == "attention":
-            probe = probe._replace(bins=range(0, prompt, -(-prompt // bins)))
+            probe = probe._replace(bins=bins if isinstance(bins, range) else range(0, prompt, -(-prompt // bins)))
         if probe.kind in OF_THE_STATE:
             places.check_states(positions, prompt, who)
         probed[probe] = positions
@@ -111,9 +111,11 @@ def _read_probe(probe: Any, spec: ModelSpec) -> CheckedProbe:
         if not (ids := [whole("An id", each, 0, spec.vocab_size - 1) for each in places.items_of(probe.ids)]):
             raise RequestError("ids is empty. Leave it out for the whole vocabulary.")
         checked = checked._replace(ids=tuple(ids))
-    return CheckedProbe(
-        checked, places.read_positions(probe.positions), whole("bins", probe.bins, 1, MOST_BINS), encoder
-    )
+    if not isinstance(bins := probe.bins, range):
+        bins = whole("bins", bins, 1, MOST_BINS)
+    elif not (0 <= bins.start < bins.stop < places.FAR and 0 < bins.step < places.FAR and len(bins) <= MOST_GIVEN_BINS):
+        raise RequestError(f"A range of bins must rise from 0 or more, and have 1 to {MOST_GIVEN_BINS:,} positions.")
+    return CheckedProbe(checked, places.read_positions(probe.positions), bins, encoder)
 
 
 def _encoder_of(probe: Probe, hidden: int) -> tuple[bytes, Encoder]:

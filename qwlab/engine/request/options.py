@@ -11,7 +11,7 @@ from qwlab.engine.request.edits import CheckedEdit
 from qwlab.engine.request.guide import Rules
 from qwlab.engine.request.inspection import CheckedProbe
 from qwlab.errors import RequestError
-from qwlab.step import MAX_STOP_IDS, MAX_TOP_LOGPROBS, Edit, ProbePositions, SamplingParams
+from qwlab.step import MAX_STOP_IDS, MAX_TOP_LOGPROBS, Edit, Image, ProbePositions, SamplingParams
 from qwlab.text.grammar import read_schema
 from qwlab.text.patterns import choices_grammar, regex_grammar
 
@@ -62,6 +62,7 @@ class Options:
     probed: ProbePositions | None = None  # those, placed on a prompt
     steer: tuple[CheckedEdit, ...] = ()
     edits: tuple[Edit, ...] = ()  # those, placed on a prompt
+    images: tuple[Image, ...] = ()  # of the prompt
 
     @property
     def reads_text(self) -> bool:
@@ -70,7 +71,8 @@ class Options:
     @property
     def changes(self) -> tuple[tuple[int, bytes], ...]:
         """For the cache's key."""
-        return tuple(sorted((edit.positions[0], edit.digest) for edit in self.edits))
+        edits = [(edit.positions[0], edit.digest) for edit in self.edits]
+        return tuple(sorted(edits + [(image.start, image.digest) for image in self.images]))
 
 
 @dataclass(frozen=True)

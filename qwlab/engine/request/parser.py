@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from qwlab.checks import flag, suggest
@@ -16,8 +17,10 @@ from qwlab.engine.sequence import new_seed
 from qwlab.errors import BudgetError, RequestError
 from qwlab.memory import MemoryPlan
 from qwlab.spec import ModelSpec
+from qwlab.step import Image
 from qwlab.text.chat import ChatPrompt, render_chat
 from qwlab.text.grammar import choose_tools, reply_grammar
+from qwlab.text.images import PAD, START, ImageReader, PromptIds, with_images
 from qwlab.text.masks import Vocabulary, mask_without
 from qwlab.text.parse import ReplyParser
 from qwlab.text.tags import CLOSE, OPEN, THINK
@@ -56,18 +59,21 @@ def listed(prompt: Any) -> Any:
     return list(prompt) if isinstance(prompt, Iterator) else prompt
 
 
-def chat_ids(tokenizer: Tokenizer, messages: Any, **options: Any) -> list[int]:
+def chat_ids(tokenizer: Tokenizer, reader: ImageReader, messages: Any, **options: Any) -> list[int]:
     """The ids that `chat` would run. The options are those of its own that shape the prompt, such as `thinking`."""
     if unknown := options.keys() - PROMPT_OPTIONS:
         advice = suggest(min(unknown), PROMPT_OPTIONS, "options")
         raise RequestError(f"{min(unknown)} does not shape the prompt; {advice}")
-    return _render(tokenizer, listed(messages), options | {"tools": listed(options.get("tools"))}).tokens
+    prompt = _render(tokenizer, reader, listed(messages), options | {"tools": listed(options.get("tools"))})
+    return with_images(prompt.tokens, prompt.images)
 
 
-def _render(tokenizer: Tokenizer, messages: Any, given: Mapping[str, Any], check_text: CheckText = None) -> ChatPrompt:
+def _render(
+    tokenizer: Tokenizer, reader: ImageReader, messages: Any, given: Mapping[str, Any], check_text: CheckText = None
+) -> ChatPrompt:
     tools = given.get("tools") if choose_tools(given.get("tools"), given.get("tool_choice"))[0] else None
     options = {name: given.get(name) for name in _TEMPLATE_OPTIONS}
-    return render_chat(tokenizer, messages, tools=tools, check_text=check_text, **options)
+    return render_chat(tokenizer, messages, tools=tools, check_text=check_text, reader=reader, **options)
 
 
 class RequestParser:
@@ -81,10 +87,11 @@ class RequestParser:
         plan: MemoryPlan,
         adapters: Adapters,
         model: str,
+        reader: ImageReader,
     ) -> None:
         self.tokenizer, self.defaults = tokenizer, defaults
         self.model = model  # as a `Reading` names it
-        self._spec, self._plan, self._adapters = spec, plan, adapters
+        self._spec, self._plan, self._adapters, self._reader = spec, plan, adapters, reader
 
     def prompt_ids(self, prompt: Any, *, reply: int = 1) -> list[int]:
         """Refuses a prompt that leaves no room for `reply` tokens."""
@@ -97,6 +104,25 @@ class RequestParser:
             raise RequestError("The prompt is empty. It needs at least one token.")
         self.check_length(len(tokens), reply)
         return tokens
+
+    def images_of(self, prompt: Any, tokens: list[int], *, reply: int = 1) -> tuple[Image, ...]:
+        """Those that a prompt of ids brings. Ids that have lost theirs would give a fluent answer about nothing."""
+        images, spec = prompt.images if isinstance(prompt, PromptIds) else (), self._reader.spec
+        if not (spec or images):
+            return ()
+        start, pad = map(self.tokenizer.marker_ids.get, (START, PAD))
+        found = [n + 1 for n, pair in enumerate(pairwise(tokens)) if pair == (start, pad)] if pad in tokens else []
+        if found != [each.start for each in images] or any({*tokens[e.start : e.end]} != {pad} for e in images):
+            raise RequestError(
+                "The prompt has an image's ids without its pixels. Pass the messages, or the list that "
+                "engine.tokenizer.apply_chat_template returned."
+            )
+        for image in images:
+            if not (spec and len(image.span) <= spec.most_tokens and len(image.pixels) == image.rows * spec.token_side):
+                raise RequestError("The prompt's images were prepared by an engine with another tower or limit.")
+            if reply and image.end > len(tokens):
+                raise RequestError("The prompt ends inside an image, so no reply can follow it.")
+        return images
 
     def check_length(self, length: int, reply: int) -> None:
         plan = self._plan
@@ -117,31 +143,43 @@ class RequestParser:
         )
 
     def read(
-        self, prompt: Any, given: Mapping[str, Any], *, chat: bool | None = None, check_text: CheckText = None
+        self,
+        prompt: Any,
+        given: Mapping[str, Any],
+        *,
+        chat: bool | None = None,
+        check_text: CheckText = None,
+        remote: bool = False,
     ) -> Request:
-        """Without `chat`, the prompt's form says whether it is one."""
+        """Without `chat`, the prompt's form says whether it is one. A `remote` prompt cannot name a file."""
         prompt, given = listed(prompt), {**given, "tools": listed(given.get("tools"))}
         options = self.options({name: value for name, value in given.items() if name not in CHAT_OPTIONS}, new_seed())
         extras = {name: given[name] for name in CHAT_OPTIONS if given.get(name) is not None}
         if chat or (chat is None and is_chat(prompt)):
-            return self._read_chat(prompt, options, extras, check_text)
+            return self._read_chat(prompt, options, extras, check_text, remote)
         if extras:
             raise RequestError(f"{next(iter(extras))} needs a list of messages rather than a plain prompt.")
         if check_text and isinstance(prompt, str):
             check_text(prompt)
         tokens = self.prompt_ids(prompt, reply=min(options.max_new_tokens, 1))
-        return Request(tokens, self.with_rules(self.placed(options, len(tokens)), tokens))
+        if images := self.images_of(prompt, tokens, reply=options.max_new_tokens):
+            tokens, options = PromptIds(tokens, images), replace(options, images=images)
+        return Request(tokens, self.with_rules(self.placed(options, len(tokens)), tokens), remote=remote)
 
-    def render(self, messages: Any, given: Mapping[str, Any], check_text: CheckText = None) -> ChatPrompt:
+    def render(
+        self, messages: Any, given: Mapping[str, Any], check_text: CheckText = None, remote: bool = False
+    ) -> ChatPrompt:
         """The prompt of a chat with these options, whether or not it fits."""
-        return _render(self.tokenizer, messages, given, check_text)
+        return _render(self.tokenizer, replace(self._reader, paths=not remote), messages, given, check_text)
 
-    def _read_chat(self, messages: Any, options: Options, extras: Mapping[str, Any], check_text: CheckText) -> Request:
+    def _read_chat(
+        self, messages: Any, options: Options, extras: Mapping[str, Any], check_text: CheckText, remote: bool
+    ) -> Request:
         if not isinstance(session_id := extras.get("session_id"), str | int | None):
             raise RequestError(f"session_id must be a string or a number, not {type(session_id).__name__}.")
         functions, mode = choose_tools(extras.get("tools"), extras.get("tool_choice"))
         one_call = not flag("parallel_tool_calls", extras.get("parallel_tool_calls", True))
-        rendered = self.render(messages, extras, check_text)
+        rendered = self.render(messages, extras, check_text, remote)
         tokens = self.prompt_ids(rendered.tokens, reply=min(options.max_new_tokens, 1))
         grammar = reply_grammar(options.json_schema, functions, mode, rendered.call_format, one_call=one_call)
         if grammar and options.pattern:
@@ -151,7 +189,8 @@ class RequestParser:
         parser = ReplyParser(thinking_open=rendered.thinking_open, tools=functions, tag_tokens=tags, one_call=one_call)
         options = self._compile(options, grammar, rendered.thinking_open, rendered.may_think)
         session_id = None if options.steer else session_id  # an edited turn leaves its session's cache as it is
-        return Request(tokens, self.placed(options, len(tokens)), rendered.marks, parser, session_id)
+        options = replace(self.placed(options, len(tokens)), images=rendered.images)
+        return Request(with_images(tokens, rendered.images), options, rendered.marks, parser, session_id, remote)
 
     def placed(self, options: Options, prompt: int) -> Options:
         """With its probes and edits at their positions, for a prompt of this length."""

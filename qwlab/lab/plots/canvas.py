@@ -16,6 +16,7 @@ LAYERS = {"experts": GREEN, "dense": PINK, "delta": AMBER, "attention": BLUE}  #
 _PARTS = {
     "weights": ("weights", GREEN),
     "expert cache": ("expert cache", "#7fcfb8"),
+    "vision tower": ("vision tower", "#8f7fd0"),
     "pages": ("KV pages", BLUE),
     "state": ("recurrent state", AMBER),
     "workspace": ("workspace", PINK),

@@ -83,7 +83,7 @@ def write_random_checkpoint(
     (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": homes}))
     (folder / "generation_config.json").write_text(json.dumps(generation, indent=2))
     (folder / "config.json").write_text(json.dumps(config, indent=2))
-    write_tokenizer(folder)
+    write_tokenizer(folder, images=layers is None and metadata.tower.spec is not None)
     return folder
 
 

@@ -58,8 +58,8 @@ def plan_tensors(config: dict[str, Any], *, extras: bool = True) -> Manifest:
     manifest = _plan_layout(model_layout(spec), metadata, metadata.prefix)
     if extras and top.has("text_config") and metadata.has_draft_head:
         manifest |= _plan_layout(add_draft_head(Layout(), spec), metadata, "")
-    if extras and top.has("vision_config"):
-        tower = _vision_tower(top.section("vision_config"))
+    if extras and metadata.tower.spec:
+        tower = metadata.tower.spec.shapes()
         manifest |= {f"model.visual.{name}": Planned(_plain_dtype(spec), shape) for name, shape in tower.items()}
     return manifest
 
@@ -144,28 +144,3 @@ def _plan_linear(module: str, shape: Shape, metadata: Metadata) -> Manifest:
 
 def _plain_dtype(spec: ModelSpec) -> str:
     return _DTYPE_NAMES.get(spec.dtype, "BF16")
-
-
-def _vision_tower(config: Fields) -> dict[str, Shape]:
-    hidden, width, patch = config.size("hidden_size"), config.size("intermediate_size"), config.size("patch_size")
-    merged = hidden * config.size("spatial_merge_size") ** 2
-    modules: dict[str, Shape] = {
-        "patch_embed.proj": (hidden, config.size("in_channels"), config.size("temporal_patch_size"), patch, patch),
-        "merger.norm": (hidden,),
-        "merger.linear_fc1": (merged, merged),
-        "merger.linear_fc2": (config.size("out_hidden_size"), merged),
-    }
-    block: dict[str, Shape] = {
-        "norm1": (hidden,),
-        "norm2": (hidden,),
-        "attn.qkv": (3 * hidden, hidden),
-        "attn.proj": (hidden, hidden),
-        "mlp.linear_fc1": (width, hidden),
-        "mlp.linear_fc2": (hidden, width),
-    }
-    for index in range(config.size("depth")):
-        modules |= {f"blocks.{index}.{name}": shape for name, shape in block.items()}
-    tensors: dict[str, Shape] = {"pos_embed.weight": (config.size("num_position_embeddings"), hidden)}
-    for name, shape in modules.items():
-        tensors |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
-    return tensors

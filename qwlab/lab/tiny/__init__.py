@@ -24,6 +24,19 @@ CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+IMAGE_MARKERS = {"vision_start": 261, "vision_end": 262, "image_pad": 263}  # their ids there, if it has them
+_PARTS = (
+    "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
+    "{{ '<|vision_start|><|image_pad|><|vision_end|>' if part.type == 'image' else part.text }}{% endfor %}{% endif %}"
+)
+_TOWER = {"depth": 2, "hidden_size": 48, "num_heads": 2, "intermediate_size": 80, "num_position_embeddings": 36}
+_PROCESSOR = {
+    "image_processor_type": "Qwen2VLImageProcessor",
+    "size": {"shortest_edge": 4096, "longest_edge": 2**24},
+    "patch_size": 16,
+    "image_mean": [0.5, 0.4, 0.6],
+    "image_std": [0.5, 0.3, 0.4],
+}
 
 _COMMON = {
     "vocab_size": 320,
@@ -67,18 +80,27 @@ def make_tiny(
     gptq: Gptq | None = None,
     shards: int = 1,
     tokenizer: bool = True,
+    images: bool = False,
     **config_overrides: Any,
 ) -> Path:
-    """Write an fp32 checkpoint into `folder`. The overrides are fields of config.json."""
-    from transformers import AutoConfig, AutoModelForCausalLM
+    """Write an fp32 checkpoint into `folder`. The overrides are fields of config.json. `images` adds a tower."""
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
     if family not in FAMILIES:
         raise ConfigError(f"Unknown family {family!r}: choose from {', '.join(FAMILIES)}.")
     folder, hybrid = Path(folder).expanduser(), family.startswith("qwen3_5")
     settings = copy.deepcopy(_COMMON | FAMILIES[family] | config_overrides)
     config = AutoConfig.for_model(f"{family}_text" if hybrid else family, **settings)
+    if images:
+        if not hybrid:
+            raise ConfigError(f"The family {family} has no vision tower.")
+        config.rope_parameters["mrope_section"] = [3, 3, 2]
+        ids = {f"{name.removesuffix('_pad')}_token_id": token for name, token in IMAGE_MARKERS.items()}
+        parts = {"text_config": config.to_dict(), "vision_config": _TOWER | {"out_hidden_size": config.hidden_size}}
+        config = AutoConfig.for_model(family, tie_word_embeddings=config.tie_word_embeddings, **parts, **ids)
     with torch.random.fork_rng(devices=[]):
-        model: Any = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        kind = AutoModelForImageTextToText if images else AutoModelForCausalLM
+        model: Any = kind.from_config(config, dtype=torch.float32)
     generator, centred = torch.Generator().manual_seed(seed), hybrid or family == "qwen3_next"
     for name, parameter in sorted(model.named_parameters()):
         noise = torch.randn(parameter.shape, generator=generator)
@@ -92,7 +114,9 @@ def make_tiny(
         saved = json.loads((folder / "config.json").read_bytes())
         (folder / "config.json").write_text(json.dumps(saved | {"quantization_config": gptq.config()}, indent=2))
     if tokenizer:
-        write_tokenizer(folder)
+        write_tokenizer(folder, images=images)
+    if images:
+        (folder / "preprocessor_config.json").write_text(json.dumps(_PROCESSOR))
     return folder
 
 
@@ -101,6 +125,8 @@ def _scaled(name: str, noise: Tensor, *, centred_norms: bool, tied: bool) -> Ten
         return 0.7 * noise - 4  # the state loses a few percent a token
     if name.endswith("dt_bias"):
         return 0.5 * noise
+    if "visual." in name and name.endswith(".weight"):
+        return 0.2 * noise + 1 if noise.ndim == 1 else noise / (1 if "pos_embed" in name else noise[0].numel() ** 0.5)
     if name.endswith("norm.weight"):
         return 0.2 * noise + (0 if centred_norms and "linear_attn" not in name else 1)
     if name.endswith(".bias"):
@@ -131,7 +157,7 @@ def write_tensors(folder: Path, tensors: dict[str, Tensor], shards: int = 1) -> 
         (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": homes}))
 
 
-def write_tokenizer(folder: Path) -> None:
+def write_tokenizer(folder: Path, *, images: bool = False) -> None:
     """A tokenizer whose first 256 ids are the bytes, with ChatML's marks and the thinking tags after them."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -144,7 +170,9 @@ def write_tokenizer(folder: Path) -> None:
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
     tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.add_special_tokens([f"<|{name}|>" for name in IMAGE_MARKERS if images])
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
-    (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE)
+    template = CHAT_TEMPLATE.replace("{{ message.content }}", _PARTS) if images else CHAT_TEMPLATE
+    (folder / "chat_template.jinja").write_text(template)

@@ -120,7 +120,7 @@ class MessagesBody(ChatBody):
 def _messages(turn: Turn, where: str, *, only: bool) -> list[dict[str, Any]]:
     """One turn as chat messages. A user's holds the results of calls, each of which is a message of its own.
 
-    Claude Code joins a turn that was refused to the user's next, so a picture is refused only in the `only` turn.
+    Claude Code joins a turn that was refused to the user's next, so a block is refused only in the `only` turn.
     """
     if isinstance(turn.content, str):
         return [{"role": turn.role, "content": whole_characters(turn.content)}]
@@ -138,6 +138,8 @@ def _messages(turn: Turn, where: str, *, only: bool) -> list[dict[str, Any]]:
             parts.append(whole_characters(f"{block.source.get('data')}\n\n"))
         elif block.type == "text":
             parts.append(whole_characters(block.text))
+        elif block.type == "image":
+            parts.append(given | {"optional": not only})
         else:
             parts.append(given if only or turn.role == "assistant" else left_out(block.type))
     if results and not parts:

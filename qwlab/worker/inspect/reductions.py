@@ -26,13 +26,14 @@ def attention_mass(q: Tensor, positions: Tensor, length: int, keys: Tensor, page
     every = torch.arange(len(bins) + 1, device=q.device)
     mass = grouped.new_zeros(*grouped.shape[:2], len(every))
     top = grouped.new_full((*grouped.shape[:2], 1), -math.inf)
-    step = max(KEYS_AT_ONCE // page_size, 1) * page_size
+    step = max(KEYS_AT_ONCE // -(-len(bins) // 1024) // page_size, 1) * page_size  # fewer, with many bins
     for first in range(0, length, step):
         end = min(first + step, length)
         k = keys.index_select(0, pages[first // page_size : -(-end // page_size)]).flatten(0, 1)[: end - first]
         at = torch.arange(first, end, device=q.device)
         scores = (grouped @ k.float().permute(1, 2, 0)).masked_fill_(at > reach, -math.inf)
-        members = torch.where(at < bins.stop, at // bins.step, len(bins))[:, None] == every
+        inside = (at >= bins.start) & (at < bins.stop)
+        members = torch.where(inside, (at - bins.start) // bins.step, len(bins))[:, None] == every
         before, top = top, torch.maximum(top, scores.amax(-1, keepdim=True))
         mass = mass * (before - top).exp() + scores.sub_(top).exp_() @ members.float()
     return (mass / mass.sum(-1, keepdim=True)).view(q.shape[1], len(q), -1).transpose(0, 1)

@@ -78,6 +78,25 @@ def plan_ahead(config: Config, metadata: Metadata, ranks: int, free: int | None 
 
 def settle(config: Config, metadata: Metadata, ranks: int, free: int | None = None) -> tuple[Config, Metadata]:
     """The settings with no `auto` left that decides what is loaded, and the model as they make it."""
+    without = _settle_experts(config, metadata, ranks, free)
+    if config.image_input == "off" or not (vision := metadata.tower.spec):
+        if config.image_input == "on":
+            raise ConfigError(f"IMAGE_INPUT is on. {metadata.tower.absent}")
+        return without
+    vision = replace(vision, most_tokens=min(vision.most_tokens, config.max_image_tokens))
+    if config.image_input == "on":
+        return _settle_experts(config, replace(metadata, spec=replace(metadata.spec, vision=vision)), ranks, free)
+    # The tower comes last, so that it costs no length, drafts, graphs or cached experts, and little of the pools.
+    config, metadata = without
+    seeing = config, replace(metadata, spec=replace(metadata.spec, vision=vision))
+    before, after = (plan_ahead(*choice, ranks, free) for choice in (without, seeing))
+    kept = ("max_sequence_length", "step_tokens", "graph_tokens", "defers")
+    shares = dict.fromkeys(kept, 1.0) | dict.fromkeys(("seats", "slots", "pages"), 0.9)
+    cheap = all(getattr(after, name) >= share * getattr(before, name) for name, share in shares.items())
+    return seeing if after.fits and cheap and not after.host else without
+
+
+def _settle_experts(config: Config, metadata: Metadata, ranks: int, free: int | None) -> tuple[Config, Metadata]:
     if config.quantize != metadata.quantize:
         metadata = replace(metadata, quantize=config.quantize)
     if config.yarn_factor:

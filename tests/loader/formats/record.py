@@ -143,7 +143,27 @@ def record(source, name, folder):
         llama_cpp.quantize(folder / "plain.gguf", model, kind)
 
 
+def make_seeing_source(folder):
+    make_tiny(folder, "qwen3_5", images=True, **_UNQUANTISED)
+    config = json.loads((folder / "config.json").read_bytes())
+    config["text_config"]["full_attention_interval"] = 2
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def record_seeing(source, folder):
+    """These need only the converter."""
+    (FIXTURES / "images").mkdir(exist_ok=True)
+    convert = [sys.executable, "-c", _CONVERT, source, "qwen35", make_seeing_source(folder), "--model-name", "seeing"]
+    llama_cpp.run(*convert, "--outtype", "f32", "--no-mtp", "--outfile", FIXTURES / "images" / "qwen35.gguf")
+    for kind in ("f32", "q8_0"):
+        llama_cpp.run(*convert, "--mmproj", "--outtype", kind, "--outfile", FIXTURES / "images" / f"mmproj-{kind}.gguf")
+
+
 if __name__ == "__main__":
-    for name in sys.argv[2:] or MODELS:
+    for name in sys.argv[2:] or [*MODELS, "images"]:
         with tempfile.TemporaryDirectory() as folder:
-            record(sys.argv[1], name, Path(folder) / name)
+            if name == "images":
+                record_seeing(sys.argv[1], Path(folder) / name)
+            else:
+                record(sys.argv[1], name, Path(folder) / name)

@@ -22,6 +22,7 @@ from tests.support.engines import (
     open_engine,
     run_exact,
 )
+from tests.support.pictures import ask, chat_exact, picture
 from tests.worker.ranks import inside
 
 DETAILED = EXACT | {"max_new_tokens": 6, "prompt_logprobs": True}
@@ -170,3 +171,10 @@ def test_every_rank_gets_the_same_bits_of_a_sum(running, count, size):
     terms = torch.stack([inside.terms(rank, size) for rank in range(count)]).double()
     rounding = (count - 1) * torch.finfo(first.dtype).eps / 2 * terms.abs().sum(0)  # the most, in any order
     assert ((first - terms.sum(0)).abs() <= rounding).all()
+
+
+def test_images_in_chunks_with_drafts(start, seeing):
+    engine = start(seeing, max_num_batched_tokens=24, speculation="mtp")
+    engine.runtime.drafting = "always"
+    for seed in (0, 1):
+        chat_exact(engine, [ask("Look: ", picture(230, 150, seed), "?")])

@@ -13,8 +13,10 @@ from qwlab.loader.families import read_spec
 from qwlab.loader.fields import Fields
 from qwlab.loader.formats.gguf.header import Header, read_header
 from qwlab.loader.formats.gguf.inventory import GgufInventory
+from qwlab.loader.formats.gguf.mmproj import tower_beside
 from qwlab.loader.formats.gguf.tokenizer import GgufTokenizer, stop_ids
 from qwlab.loader.sources import Form
+from qwlab.loader.tower import find_tower
 from qwlab.spec import ModelSpec
 from qwlab.textfile import warn_once
 
@@ -92,8 +94,9 @@ def read_gguf_metadata(path: Path) -> GgufMetadata:
     sampling = {name: header.values.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()}
     generation = {name: round(value, 6) for name, value in sampling.items() if isinstance(value, int | float)}
     return GgufMetadata(
-        spec, generation, stop_ids(header), biased, "", has_draft_head=drafts, forms=inventory.forms, header=header
-    )
+        spec, generation, stop_ids(header), biased, "", has_draft_head=drafts, forms=inventory.forms, header=header,
+        tower=find_tower(tower_beside, header, spec),
+    )  # fmt: skip
 
 
 def _read_spec(header: Header) -> ModelSpec:
