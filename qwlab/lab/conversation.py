@@ -1,6 +1,7 @@
 """A conversation with all its branches: a tree of turns, one path of which is shown."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -10,6 +11,7 @@ from qwlab.errors import ConfigError, RequestError
 from qwlab.lab.stored import Stored, Table
 from qwlab.text.messages import plain_messages
 
+PNG = "data:image/png;base64,"
 _PLAIN_FIELDS = ("text", "reasoning", "tool_calls", "finish_reason", "prompt_tokens", "cached_tokens")
 
 
@@ -23,6 +25,12 @@ class Turn:
     thinking: bool | None  # as it was asked, since that changes the prompt
     chosen: int | None = None  # in a branch, the index of the first token that the user chose
     shown: int = 0  # among turns with one parent, the highest is on the path
+    images: Sequence[str] = ()  # data URLs, which come before the question
+
+
+def user_message(question: str, images: Sequence[str]) -> dict[str, Any]:
+    parts = [{"type": "image_url", "image_url": {"url": url}} for url in images]
+    return {"role": "user", "content": [*parts, {"type": "text", "text": question}] if parts else question}
 
 
 @dataclass(frozen=True, repr=False)
@@ -44,7 +52,7 @@ class Conversation(Stored):
         """The path, or its first `turns`, in OpenAI's shape."""
         messages = [dict(message) for message in self.opening]
         for turn in self.path()[:turns]:
-            messages += [{"role": "user", "content": turn.question}, {"role": "assistant", "content": turn.reply.text}]
+            messages += [user_message(turn.question, turn.images), {"role": "assistant", "content": turn.reply.text}]
         return messages
 
     def add(self, turn: Turn) -> None:
@@ -85,7 +93,9 @@ class Conversation(Stored):
                     raise ValueError(f"turn {turn.id!r:.20} is repeated, or comes before its parent")
                 if not all(isinstance(text, str) for text in (turn.question, turn.reply.text, turn.reply.reasoning)):
                     raise ValueError(f"turn {turn.id} has a question or a reply that is not text")
-                turns[turn.id] = turn
+                if not all(isinstance(url, str) and url.startswith(PNG) for url in turn.images):
+                    raise ValueError(f"turn {turn.id} has an image that is not a PNG file's data URL")
+                turns[turn.id] = replace(turn, images=tuple(turn.images))
             plain_messages([*stored.opening, {"role": "user", "content": "?"}])
         except (ValueError, KeyError, TypeError, RequestError) as error:
             raise ConfigError(f"{path} cannot be read as a Conversation: {error!r}") from None

@@ -7,6 +7,7 @@ import pytest
 
 from tests.lab.conftest import HOSTILE, HOSTILE_ID
 from tests.support.clone import copy_clone
+from tests.support.pictures import picture, saved
 
 expect = pytest.importorskip("playwright.sync_api", reason="needs playwright").expect
 from tests.lab.jupyter import CHROMIUM, open_notebook  # noqa: E402
@@ -28,13 +29,21 @@ ADDED = [
     "print('state', len(chat.replies), [reply.finish_reason for reply in endless.replies], engine.status().running)",
     "late = widgets.Chat(engine)\nlate",
 ]
+SEER = """import qwlab, qwlab.lab.widgets as widgets
+seer = qwlab.InferenceEngine(qwlab.Config(env_file=False, model_path={!r}, max_image_tokens=64)).initialize()
+display(talk := widgets.Chat(seer, max_new_tokens=4), widgets.Inspector(seer, talk))"""
+HAND_OVER = """(box, [type, bytes]) => {
+    const data = new DataTransfer(), Kind = type === "paste" ? ClipboardEvent : DragEvent;
+    data.items.add(new File([new Uint8Array(bytes)], "a.png", { type: "image/png" }));
+    box.dispatchEvent(new Kind(type, { clipboardData: data, dataTransfer: data, bubbles: true, cancelable: true }));
+}"""
 
 
 @pytest.mark.jupyter
-def test_a_session_in_jupyterlab(tiny, tmp_path, monkeypatch):
+def test_a_session_in_jupyterlab(tiny, seeing, tmp_path, monkeypatch):
     copy_clone(tmp_path, tiny, monkeypatch)
     with open_notebook(tmp_path, NAME, permissions=["clipboard-read", "clipboard-write"]) as notebook:
-        notebook.add(*ADDED)
+        notebook.add(*ADDED, SEER.format(str(seeing)))
         for cell in (SETTINGS, "90_000", LOAD, CHAT, "MemoryView", "MemoryView"):
             notebook.run(cell)
         for visit in VISITS:
@@ -232,6 +241,25 @@ def restarting(notebook, page, folder):
     expect(page.locator(".qwlab-copy").first.get_by_text("After the reload")).to_be_visible()
 
 
+def showing_pictures(notebook, page, folder):
+    chat = notebook.run("seer =").locator(".qwlab-chat")
+    tray, box = chat.get_by_alt_text("To send"), chat.get_by_label("Message", exact=True)
+    large = saved(picture(2000, 1200), "BMP")  # the page has to scale it down
+    chat.get_by_label("Pictures").set_input_files({"name": "a.bmp", "mimeType": "image/bmp", "buffer": large})
+    for count, event in enumerate(("paste", "drop"), 2):
+        box.evaluate(HAND_OVER, [event, [*saved(picture(200, 120, count))]])
+        expect(tray).to_have_count(count)
+    box.evaluate(HAND_OVER, ["drop", [*b"not a picture"]])
+    expect(chat.get_by_role("alert")).to_contain_text("is not a JPEG")
+    button(chat, "Remove picture").last.click()
+    expect(tray).to_have_count(2)
+    say(chat, "Which is larger?", 1)
+    expect(chat.get_by_alt_text("Sent")).to_have_count(2)
+    expect(tray).to_have_count(0)
+    button(chat, "Inspect").click()
+    expect(page.locator(".overlaid").last.locator("i")).to_have_count(24)
+
+
 def following_a_link(notebook, page, folder):
     page.get_by_role("link", name="docs/workbench.md").click()
     expect(page.locator(".jp-MarkdownViewer h1")).to_contain_text("The workbench")
@@ -239,5 +267,5 @@ def following_a_link(notebook, page, folder):
 
 VISITS = [
     typing, branching, reading_markdown, inspecting, waiting_for_a_cell, stopping, planning, loading_again,
-    reloading_and_closing, restarting, following_a_link,
+    reloading_and_closing, restarting, showing_pictures, following_a_link,
 ]  # fmt: skip

@@ -37,6 +37,7 @@ from qwlab.server.mcp.config import read_mcp_config
 from qwlab.server.server import Server
 from qwlab.settings import DEFAULT_MODEL, SETTINGS
 from tests.support.paths import ROOT
+from tests.support.pictures import picture
 from tests.worker.ranks.test_ray import ray  # noqa: F401
 
 MINIATURE, GGUFS = ROOT / "data" / "miniature", ROOT / "tests" / "fixtures" / "llama_cpp"
@@ -79,6 +80,8 @@ def stand_ins(tmp_path_factory):
     (default / "generation_config.json").write_text('{"max_new_tokens": 56}')
     write_random_checkpoint(folder / "Qwen" / LARGE, small_config(), layers=4, device="cpu")
     make_tiny(folder / SMOLLM2, "llama", num_hidden_layers=1)
+    make_tiny(folder / "models" / "Qwen3.5-0.8B", "qwen3_5", images=True)
+    picture(200, 120).save(folder / "photo.jpg")
     write_random_adapter(folder / "runs" / "poet", default, rank=2)
     hub = "hub/models--owner--model-GGUF"
     files = {

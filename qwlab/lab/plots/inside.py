@@ -15,6 +15,7 @@ from qwlab.lab.inside import Directions, ExpertStudy, Patching, Sweep, expert_us
 from qwlab.lab.plots.canvas import BLUE, GREY, LAYERS, ORANGE, frame, legend, number, series, token_label, whole_ticks
 from qwlab.lab.stored import Conditions
 from qwlab.probes import Reading
+from qwlab.step import Image
 
 LARGEST = {
     "logits": ("The model's logits", "largest logit"),
@@ -57,7 +58,7 @@ def plot_reading(engine: InferenceEngine, reading: Reading, ax: Axes | None = No
         ax = frame(ax, source, "How often each expert is picked", "expert", "layer")
         return _map(ax, use, range(use.shape[1]), layers, "% of tokens", vmin=0)
     if reading.edges:
-        ax = frame(ax, source, "Where attention goes", "first position of the bin; the last is the reply", "position")
+        ax = frame(ax, source, "Where attention goes", "first position of the bin; the last is the rest", "position")
         label = "mass, mean of layers and heads"
         return _map(ax, values.mean((1, 2)), reading.edges, reading.positions, label, norm=PowerNorm(0.5, 0))
     style: dict[str, Any] = {"vmin": 0, "vmax": 1}
@@ -89,6 +90,24 @@ def plot_reading(engine: InferenceEngine, reading: Reading, ax: Axes | None = No
         for at, token in np.ndenumerate(reading.ids[..., 0]):
             colour = "white" if table[at] > 0.55 else "black"
             ax.annotate(text(int(token)), at, ha="center", va="center", color=colour, size=points, parse_math=False)  # type: ignore[arg-type]
+    return ax
+
+
+def plot_picture(engine: InferenceEngine, reading: Reading, image: Image, ax: Axes | None = None) -> Axes:
+    """Attention over an image, from a probe with `bins=image.span`. Positions, layers and heads are averaged."""
+    if not (isinstance(reading, Reading) and reading.positions and reading.edges == [*image.span, image.end]):
+        raise RequestError('Give a reading that has positions, from Probe("attention", bins=image.span).')
+    mass = 100 * reading.values.mean((0, 1, 2))[:-1].reshape(image.rows, image.columns)
+    who = f"{len(reading.tokens):,} tokens"
+    if len(reading.tokens) == 1:
+        who = token_label(token_text(engine, reading.tokens[0]), 24)
+    title = f"Attention from {who}: {mass.sum():.3g}% is on the picture"
+    ax, extent = frame(ax, Conditions.of(engine), title, "", "", height=5), (0, image.columns, image.rows, 0)
+    ax.imshow(image.pixels, extent=extent)
+    norm = PowerNorm(0.5, 0, mass.max() or 1)
+    shades = ax.imshow(mass, extent=extent, cmap="inferno", norm=norm, alpha=0.6, interpolation="nearest")
+    ax.figure.colorbar(shades, ax=ax, label="% of attention, mean of layers and heads", pad=0.02)
+    ax.set_axis_off()
     return ax
 
 

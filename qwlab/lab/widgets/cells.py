@@ -4,10 +4,13 @@ import codecs
 from typing import Any
 
 import numpy as np
+import PIL.Image
 
 from qwlab.engine.engine import InferenceEngine
 from qwlab.lab.describe import spell
+from qwlab.lab.widgets.pictures import preview
 from qwlab.probes import Reading, Readings
+from qwlab.step import Image
 
 AROUND = 48  # tokens of text that are shown on each side of the grid
 EXCERPT = 16  # tokens from the start of a bin of attention, if it has more than one
@@ -62,6 +65,12 @@ def draw_attention(engine: InferenceEngine, tokens: list[int], reading: Reading)
     return {"width": width, "texts": texts, "mass": _rounded(reading.values[0, 0, :, :-1])}
 
 
+def draw_picture(image: Image, reading: Reading) -> dict[str, Any]:
+    """`mass[head][token]`, row by row."""
+    drawn = {"src": preview(PIL.Image.fromarray(image.pixels), 640), "start": image.start, "columns": image.columns}
+    return drawn | {"mass": _rounded(reading.values[0, 0, :, :-1], 7)}
+
+
 def _spell(engine: InferenceEngine, tokens: list[int]) -> list[str]:
     return [spell(engine.tokenizer, token) for token in tokens]
 
@@ -77,5 +86,5 @@ def _prose(engine: InferenceEngine, tokens: list[int]) -> list[str]:
     ]
 
 
-def _rounded(values: np.ndarray) -> Any:
-    return values.astype(np.float64).round(5).tolist()
+def _rounded(values: np.ndarray, places: int = 5) -> Any:
+    return values.astype(np.float64).round(places).tolist()

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -15,11 +15,12 @@ from qwlab.engine.reply.completion import Completion, Piece
 from qwlab.engine.request.parser import PROMPT_OPTIONS
 from qwlab.errors import ConfigError, RequestError
 from qwlab.lab.branch import Branch
-from qwlab.lab.conversation import Conversation, Turn
+from qwlab.lab.conversation import Conversation, Turn, user_message
 from qwlab.lab.describe import count
 from qwlab.lab.stored import Conditions
 from qwlab.lab.widgets.base import AS_TEXT, Task, explain, static
 from qwlab.lab.widgets.markdown import Blocks
+from qwlab.lab.widgets.pictures import as_seen, thumbnail
 from qwlab.lab.widgets.spans import Span, Spans
 from qwlab.lab.widgets.turns import draw_question, draw_turn, static_copy
 
@@ -33,6 +34,8 @@ class _Job(NamedTuple):
     options: dict[str, Any]
     typed: bool  # so the question goes back to the page if it gets no reply
     branch: tuple[Completion, int, int | str] | None = None
+    images: Sequence[str] = ()
+    attached: bool = False  # the images are the attached ones, and go back if they get no reply
 
 
 class Chat(Task):
@@ -43,12 +46,13 @@ class Chat(Task):
     Completions, and a method's `turn` is an index. Methods that generate return at once: `wait()` for the reply.
     """
 
-    _esm = static("dom.js", "chat_controls.js", "chat_turn.js", "chat.js")
+    _esm = static("dom.js", "chat_controls.js", "chat_pictures.js", "chat_turn.js", "chat.js")
     _work = "conversation"
     controls: Any = traitlets.Dict().tag(sync=True)
     # Whole at the start and the end of each reply. In between only `news` is sent, which is what the last turn gained.
     turns: Any = traitlets.List().tag(**AS_TEXT)
     news: Any = traitlets.Dict().tag(**AS_TEXT)
+    attached: Any = traitlets.List().tag(sync=True)  # thumbnails of the pictures for the next question
     undoable = traitlets.Unicode().tag(sync=True)  # what `undo` would bring back, in words
     inspectable = traitlets.Bool().tag(sync=True)
     file = traitlets.Unicode().tag(sync=True)  # the last that was saved or loaded
@@ -67,6 +71,7 @@ class Chat(Task):
             Conditions.of(engine), [{"role": "system", "content": system}] if system else [], []
         )
         self.messages: list[dict[str, Any]] = []
+        self._images: list[str] = []
         self._path: Path | str | None = None
         self._on_inspect: Callable[..., object] | None = None
         self._unfolded: set[int] = set()  # older turns whose tokens were asked for
@@ -90,23 +95,37 @@ class Chat(Task):
     def replies(self) -> list[Completion]:
         return [turn.reply for turn in self.conversation.path()]
 
+    def attach(self, image: Any) -> Self:
+        """Add a picture to the next question: a PIL image, a file's bytes, a path or a data URL."""
+        self._hold([*self._images, as_seen(self.engine, image)])
+        return self
+
+    def detach(self, index: int = -1) -> None:
+        if not self._images:
+            raise RequestError("No picture is attached.")
+        images = list(self._images)
+        del images[whole("index", index, -len(images), len(images) - 1)]
+        self._hold(images)
+
     def ask(self, question: str) -> Self:
         """As if it were typed."""
         self._refuse_if_busy()
         if self.messages != self.conversation.messages():  # the caller has changed the list
             self._replace(replace(self.conversation, opening=list(self.messages), turns=[]), "`messages` was changed.")
-        return self._begin(_Job(len(self.conversation.path()), question, self._options | self.controls, True))
+        place, options = len(self.conversation.path()), self._options | self.controls
+        return self._begin(_Job(place, question, options, True, images=tuple(self._images), attached=True))
 
     def edit(self, question: str, turn: int = -1) -> Self:
         """Ask something else in a turn's place. The old version stays, with the turns after it."""
-        return self._begin(_Job(self._find(turn)[0], question, self._options | self.controls, True))
+        place, old = self._find(turn)
+        return self._begin(_Job(place, question, self._options | self.controls, True, images=old.images))
 
     def regenerate(self, turn: int = -1) -> Self:
         """Ask a turn again. A seed is raised by one for each version that the turn has, so that the replies differ."""
         (place, old), options = self._find(turn), self._options | self.controls
         if options["seed"] is not None:
             options["seed"] += len(self.conversation.after(old.parent))
-        return self._begin(_Job(place, old.question, options, False))
+        return self._begin(_Job(place, old.question, options, False, images=old.images))
 
     def branch(self, at: int, choice: int | str, turn: int = -1) -> Self:
         """Put an id or some text in the place of the reply's token of index `at`, and go on from there."""
@@ -114,7 +133,7 @@ class Chat(Task):
         self._refuse_other_model(old)
         whole("The token's index", at, 0, len(old.reply.tokens) - 1)
         options = self._options | self.controls | {"thinking": old.thinking}
-        return self._begin(_Job(place, old.question, options, False, (old.reply, at, choice)))
+        return self._begin(_Job(place, old.question, options, False, (old.reply, at, choice), old.images))
 
     def switch(self, step: int, turn: int = -1) -> Self:
         """Show the version of a turn that lies `step` after the one shown, with the turns that follow it."""
@@ -162,7 +181,7 @@ class Chat(Task):
         self._refuse_other_model(found)
         if self._on_inspect is None:
             raise RequestError("This chat has no Inspector. Make one with widgets.Inspector(engine, chat).")
-        messages = [*self.conversation.messages(place), {"role": "user", "content": found.question}]
+        messages = [*self.conversation.messages(place), user_message(found.question, found.images)]
         shared = {name: self._options.get(name) for name in ("adapter", "steer", *PROMPT_OPTIONS)}
         self._on_inspect(messages, found.reply, **shared | {"thinking": found.thinking})
 
@@ -188,9 +207,14 @@ class Chat(Task):
             self._tell(f"Saved to {os.path.abspath(os.path.expanduser(path))}.")
         elif kind in ("ask", "edit", "regenerate", "branch", "switch", "remove", "clear", "undo", "load", "inspect"):
             getattr(self, kind)(**arguments)
+        elif kind in ("attach", "detach"):
+            getattr(self, kind)(**arguments)
         elif kind == "stop":
             self.stop()
         return None
+
+    def _hold(self, images: list[str]) -> None:
+        self._images, self.attached = images, [*map(thumbnail, images)]
 
     def _find(self, index: int) -> tuple[int, Turn]:
         self._refuse_if_busy()
@@ -232,7 +256,7 @@ class Chat(Task):
         return pages
 
     def _begin(self, job: _Job) -> Self:
-        if not isinstance(job.question, str) or not job.question.strip():
+        if not isinstance(job.question, str) or not (job.question.strip() or job.images):
             raise RequestError("The question must be text that is not empty.")
         self._start(lambda: self._answer(job))
         return self
@@ -242,8 +266,10 @@ class Chat(Task):
         chosen = job.branch[1] if job.branch else None
         waiting = {"id": live, "spans": [], "blocks": [], "chosen": chosen, "status": "Waiting", "busy": True}
         returned = job.question.encode(errors="replace").decode() if job.typed else None
+        sent = job.images if job.attached else ()
+        self._hold(self._images[len(sent) :])
         try:
-            self.notice, self.turns = {}, [*self._draw(before), draw_question(job.question) | waiting]
+            self.notice, self.turns = {}, [*self._draw(before), draw_question(job.question, job.images) | waiting]
             conditions = Conditions.of(self.engine)
             reply = self._generate(job, live)
             if reply.finish_reason == "abort" and reply.timings.first_token_s is None:
@@ -252,14 +278,17 @@ class Chat(Task):
                 id_ = max((turn.id for turn in self.conversation.turns), default=0) + 1
                 parent, thinking = before[-1].id if before else None, job.options["thinking"]
                 self.conversation, self.source = replace(self.conversation, conditions=conditions), conditions.line
-                self.conversation.add(Turn(id_, parent, job.question, reply, conditions.model, thinking, chosen))
+                turn = Turn(id_, parent, job.question, reply, conditions.model, thinking, chosen, images=job.images)
+                self.conversation.add(turn)
+                sent = ()
         except Exception as error:  # nobody is on this thread to catch it, so it goes on the page
             self._tell(explain(error), failed=True, returned=returned)
+        self._hold([*sent, *self._images])
         self._changed()
 
     def _generate(self, job: _Job, live: float) -> Completion:
         engine = self.engine
-        messages = [*self.conversation.messages(job.place), {"role": "user", "content": job.question}]
+        messages = [*self.conversation.messages(job.place), user_message(job.question, job.images)]
         branch = Branch(engine, messages, *job.branch, **job.options) if job.branch else None
         stream = branch.stream if branch else engine.stream(messages, **job.options)
         pieces: Iterable[Piece] = branch or stream

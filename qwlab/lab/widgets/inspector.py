@@ -12,11 +12,12 @@ from qwlab.engine.reply.completion import Completion
 from qwlab.engine.request.inspection import MOST_BINS
 from qwlab.errors import RequestError
 from qwlab.lab.widgets.base import AS_TEXT, Task, explain, static
-from qwlab.lab.widgets.cells import draw_attention, draw_cell, draw_grid
+from qwlab.lab.widgets.cells import draw_attention, draw_cell, draw_grid, draw_picture
 from qwlab.lab.widgets.chat import Chat
 from qwlab.probes import Ablate, MaskExperts, Probe, Readings
 
 COLUMNS, NEW_TOKENS = 12, 32
+PICTURES = 4  # the latest before a token, over which its attention is drawn
 
 
 class _Stopped(Exception):
@@ -61,7 +62,7 @@ class Inspector(Task):
             prompt, reply = prompt.prompt_ids, prompt
         if not isinstance(reply, Completion | str | None):
             raise RequestError(f"reply must be a Completion or text, not {type(reply).__name__}.")
-        tokens = list(engine.runtime.parser.read(prompt, options | {"max_new_tokens": 0}).tokens)
+        tokens = engine.runtime.parser.read(prompt, options | {"max_new_tokens": 0}).tokens
         reply_start = len(tokens)
         if reply:
             tokens += engine.tokenizer.encode(reply, False) if isinstance(reply, str) else reply.tokens
@@ -147,10 +148,15 @@ class Inspector(Task):
         cell = draw_cell(engine, self.readings, position, layer)
         if spec.blocks[layer].mixer == "attention":
             self.cell = cell
-            probe = Probe("attention", layer, -1, bins=MOST_BINS)
-            readings = self._run(position + 1, "Probing attention", max_new_tokens=0, probes=probe).probes
+            images = getattr(self.tokens[: position + 1], "images", ())[-PICTURES:]
+            probes = [Probe("attention", layer, -1, bins=MOST_BINS)]
+            probes += [Probe("attention", layer, -1, bins=image.span, name=str(image.start)) for image in images]
+            readings = self._run(position + 1, "Probing attention", max_new_tokens=0, probes=probes).probes
             assert readings
-            cell = cell | {"attention": draw_attention(engine, self.tokens, readings["attention"])}
+            pictures = [draw_picture(image, readings[str(image.start)]) for image in images]
+            cell = cell | {
+                "attention": draw_attention(engine, self.tokens, readings["attention"]) | {"pictures": pictures}
+            }
         self.cell = cell
 
     def _compare(self) -> None:

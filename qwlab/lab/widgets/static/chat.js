@@ -9,8 +9,9 @@ function render({ model, el: host }) {
   const bar = el("div", { class: "spread" }, el("div", { class: "toggle" }, modes), key);
   const undoable = el("span");
   const undo = el("div", { class: "notice" }, undoable, link("Bring it back", () => kernel.call({ type: "undo" })));
-  const line = el("div", { class: "row" }, input, send, stop, clear);
-  const root = panel("chat", "Chat", model, log, bar, undo, kernel.node, line, controls(model), fileRow(model, kernel));
+  const tray = pictureTray(model, kernel);
+  const line = el("div", { class: "row" }, input, tray.buttons, send, stop, clear);
+  const root = panel("chat", "Chat", model, log, bar, undo, kernel.node, tray.node, line, controls(model), fileRow(model, kernel));
   const tip = alternatives(root);
   let [views, sending, last, frame] = [new Map(), false, undefined, 0];
 
@@ -28,9 +29,10 @@ function render({ model, el: host }) {
   // The text stays in its box until the kernel has it, so that nothing is lost if it never does.
   async function ask() {
     const question = input.value;
-    if (send.disabled || !question.trim()) return;
+    if (send.disabled || !(question.trim() || model.get("attached").length)) return;
     sending = true;
     drawButtons();
+    await tray.settled();
     const { ok } = await kernel.call({ type: "ask", question });
     if (ok && input.value.startsWith(question)) input.value = input.value.slice(question.length);
     sending = false;
@@ -77,6 +79,7 @@ function render({ model, el: host }) {
   log.onclick = (event) => log.matches(".tokens") && !last.busy && getSelection().isCollapsed && tip.show(event.target, true);
   log.onmouseleave = tip.leave;
   root.append(tip.node);
+  tray.listen(root);
   host.append(root);
   setMode(false);
   follow(model, ["turns", "inspectable"], () => keepingToTheEnd(drawTurns));

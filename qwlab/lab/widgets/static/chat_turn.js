@@ -35,7 +35,8 @@ function turnView(id, kernel) {
   const [answer, markdown] = [el("div", { class: "text answer" }), el("div", { class: "markdown" })];
   const [bar, status, actions] = [el("progress", { hidden: true }), el("span", { role: "status" }), el("div", { class: "actions" })];
   const footer = el("div", { class: "spread" }, el("div", { class: "status quiet" }, bar, status), actions);
-  const node = el("div", { class: "turn" }, question, editor, folded, answer, markdown, footer);
+  const pictures = el("div", { class: "pictures" });
+  const node = el("div", { class: "turn" }, pictures, question, editor, folded, answer, markdown, footer);
   let [count, turn] = [0, undefined];
 
   function add({ at, spans, blocks_at: blocksAt, blocks, status: words, share }) {
@@ -73,6 +74,8 @@ function turnView(id, kernel) {
   function replace(whole, { busy, inspectable }) {
     turn = whole;
     question.textContent = turn.question;
+    pictures.replaceChildren(...turn.pictures.map((src) => el("img", { src, alt: "Sent" })));
+    pictures.hidden = !turn.pictures.length;
     thought.replaceChildren();
     answer.replaceChildren();
     count = 0;

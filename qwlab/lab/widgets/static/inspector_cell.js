@@ -11,7 +11,16 @@ function reveal(box, part, above = 0) {
   box.scrollLeft += Math.min(inner.left - outer.left - (above ? 70 : 0), 0) + Math.max(inner.right - outer.left - box.clientWidth, 0);
 }
 
-function attentionCard({ width, texts, mass }, switches, view, act) {
+function overPicture({ src, start, columns, mass }, head, act) {
+  const shares = mass[head] ?? mass[0].map((_, token) => mass.reduce((sum, each) => sum + each[token], 0) / mass.length);
+  const most = Math.max(...shares) || 1;
+  const tile = (share, token) => el("i", { style: `opacity: ${(0.8 * share) / most}`, title: `${percent(share)} at ${whole(start + token)}`, onclick: () => act("select", start + token) });
+  const tiles = el("div", { style: `grid-template-columns: repeat(${columns}, 1fr)` }, shares.map(tile));
+  const total = el("div", { class: "quiet" }, `${percent(shares.reduce((sum, share) => sum + share))} on this picture`);
+  return el("div", {}, el("div", { class: "overlaid" }, el("img", { src, alt: "A picture in the prompt" }), tiles), total);
+}
+
+function attentionCard({ width, texts, mass, pictures }, switches, view, act) {
   const body = el("div", { class: "stack" });
   const options = [el("option", { value: "" }, "Mean of heads"), mass.map((_, value) => el("option", { value }, `Head ${value}`))];
   const menu = el("select", { "aria-label": "Head", onchange: draw }, options);
@@ -35,6 +44,7 @@ function attentionCard({ width, texts, mass }, switches, view, act) {
       const top = best.slice(0, 5).map((bin) => row("button", about(bin), `${whole(bin * width)}: ${visible(texts[bin])}`, shares[bin]));
       body.replaceChildren(strip, el("div", { class: "quiet" }, `The text so far, in stretches of ${whole(width)} tokens. Those with most:`), el("div", {}, top));
     }
+    body.prepend(...pictures.map((picture) => overPicture(picture, menu.value, act)));
   }
 
   draw();
