@@ -1,4 +1,4 @@
-"""The figures of docs/memory.md for offloading and FP8 pages. Each case has a process, and prints a line of JSON.
+"""The figures of docs/performance.md for offloading and FP8 pages. Each case has a process, and prints a line of JSON.
 
 python data/benchmarks/small_cards.py CHECKPOINT [CASE ...]
 """
@@ -19,9 +19,9 @@ import numpy as np
 SAMPLED = {"temperature": 1, "top_k": 0, "top_p": 1, "ignore_eos": True, "logprobs": 0, "seed": 0}
 LONG = {"max_sequence_length": 250_000}
 CASES = {
+    "resident": {"max_gpu_memory_gb": 32, "max_num_seqs": 1, **LONG},
+    "fp8": {"max_gpu_memory_gb": 32, "kv_cache_dtype": "fp8", "max_num_seqs": 1, **LONG},
     "24": {"max_gpu_memory_gb": 24, **LONG},
-    "fp8": {"max_gpu_memory_gb": 48, "kv_cache_dtype": "fp8", "max_num_seqs": 1, **LONG},
-    "resident": {"max_gpu_memory_gb": 48, "max_num_seqs": 1, **LONG},
     "16": {"max_gpu_memory_gb": 16, **LONG},
     "12": {"max_gpu_memory_gb": 12},
     "8": {"max_gpu_memory_gb": 8, "safety_margin_gb": 1},
@@ -99,14 +99,13 @@ def measure(engine, name, note):
 def run_case(folder, name):
     from qwlab import Config, InferenceEngine
 
-    peak, started, note = [0], time.perf_counter(), {"case": name}
+    peak, note = [0], {"case": name}
     threading.Thread(target=watch_memory, args=(peak,), daemon=True).start()
     try:
         with InferenceEngine(Config(model_path=folder, env_file=False, speculation="off", **CASES[name])) as engine:
             plan = engine.runtime.plan
-            note |= {"start_s": round(time.perf_counter() - started, 1), "length": plan.max_sequence_length}
+            note |= {"length": plan.max_sequence_length, "could_hold": plan.longest_possible}
             note |= {"planned_gib": round(plan.total_bytes / 2**30, 2), "expert_share": round(plan.expert_share, 3)}
-            note |= {"weights_gib": round(plan.parts["weights"] / 2**30, 3), "could_hold": plan.longest_possible}
             measure(engine, name, note)
     finally:
         print(json.dumps(note | {"peak_gib": round(peak[0] / 2**30, 2)}), flush=True)
