@@ -36,6 +36,7 @@ CPU_POOL_BYTES = 4 * GIB
 TYPICAL_TOKENS = 2048  # with no limit set, each seat that was asked for is given room for this many
 USEFUL_TOKENS = 32_768  # with no length set, experts are offloaded to make room for this many
 OFFLOADING_SNAPSHOTS = 3  # a long prompt's last ones
+OFFLOADING_PROMPT_ROWS = 8  # there are seldom more seats than that, and the cache has a use for their workspace
 
 
 class HostWeights(NamedTuple):
@@ -48,6 +49,11 @@ class HostWeights(NamedTuple):
     @property
     def nbytes(self) -> int:
         return self.expert_bytes + self.embedding_bytes
+
+
+def prompt_rows(host: HostWeights | None) -> int:
+    """How many prefills, with all their snapshots, a step's workspace is planned for."""
+    return OFFLOADING_PROMPT_ROWS if host else MAX_PROMPT_ROWS
 
 
 def describe_offload(host_bytes: int, expert_share: float) -> str:
@@ -201,7 +207,7 @@ def plan_memory(
         fixed = {"weights": weight_bytes}
         if host:
             fixed["expert cache"] = host.least_cache_bytes
-        workspace = activation_bytes(spec, tokens, MAX_PROMPT_ROWS, itemsize)
+        workspace = activation_bytes(spec, tokens, prompt_rows(host), itemsize)
         scoring = (2 * SCORE_SLICE * spec.vocab_size * 4 + tokens * spec.hidden_size * itemsize) * 5 // 4
         if spec.vision:
             workspace = max(workspace, tower_activation_bytes(spec.vision, itemsize))

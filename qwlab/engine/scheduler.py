@@ -15,7 +15,7 @@ from qwlab.engine.drafts import COSTS
 from qwlab.engine.request.edits import edits_within
 from qwlab.engine.request.guide import Guide
 from qwlab.engine.sequence import Run
-from qwlab.memory import MemoryPlan, advice_on_seats
+from qwlab.memory import MemoryPlan, advice_on_seats, prompt_rows
 from qwlab.step import CHUNK, MAX_PROMPT_ROWS, MAX_ROW_SNAPSHOTS, OF_THE_STATE, ROUND, Row, Seating, Step
 
 MIXED_PREFILL_TOKENS = 2048  # in whole waves of prefill attention on a large card
@@ -33,7 +33,7 @@ class Scheduler:
         self._step_tokens, self._high, self._low = plan.step_tokens, config.high_watermark, config.low_watermark
         self._graph_tokens, self._has_graphs = plan.graph_tokens, "graphs" in plan.parts
         self._rest_due = False  # the next step does not go on with the prefills that have begun
-        self._invariant = plan.invariant
+        self._invariant, self._prompt_rows = plan.invariant, prompt_rows(plan.host)
         self._advice = advice_on_seats(plan, config)  # given once
         self._seats = list(range(plan.seats - 1, -1, -1))
         self._hooks: Hashable = ()  # of the step that is being scheduled
@@ -106,7 +106,7 @@ class Scheduler:
         room = self._step_tokens - len(rows)
         if rows and self._has_graphs:
             room = min(room, max(self._graph_tokens - len(rows), self._graph_tokens // 2), MIXED_PREFILL_TOKENS)
-        tokens, short_chunks = 0, MAX_PROMPT_ROWS * (1 + MAX_ROW_SNAPSHOTS)  # that the workspace has room for
+        tokens, short_chunks = 0, self._prompt_rows * (1 + MAX_ROW_SNAPSHOTS)  # that the workspace has room for
         begun = iter([run for run in self.running if run.scheduled < run.prompt_end and remote in (None, run.remote)])
         least = CHUNK if self._invariant else 1
         while room - tokens >= least and short_chunks > MAX_ROW_SNAPSHOTS:

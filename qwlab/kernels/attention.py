@@ -160,7 +160,7 @@ def attend(q: Tensor, gate: Tensor | None, pages: Pages, batch: Batch) -> Tensor
     if batch.decodes:
         width, count = batch.width, batch.decodes // batch.width
         rows = max(power_of_two(width * heads // kv_heads), 16)
-        splits, fill, tile = tiles.decode_attention(card, count * kv_heads, rows * dim, narrow)
+        splits, fill, tile = tiles.decode_attention(card, count * kv_heads, rows * dim)
         partial = q.new_empty(batch.decodes, heads, splits, dim, dtype=torch.float32)
         log_sums = q.new_empty(batch.decodes, heads, splits, dtype=torch.float32)
         launch(

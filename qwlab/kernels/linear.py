@@ -1,4 +1,4 @@
-"""Projections. One token takes a single fused kernel; more take the matrix units, through cuBLAS if plain."""
+"""Projections. One token mostly takes a single fused kernel; more take the matrix units, through cuBLAS if plain."""
 
 from dataclasses import replace
 
@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qwlab.kernels import tiles
-from qwlab.kernels.launch import card_of, ceil_div, launch, prefetch_rows, silu, wait
+from qwlab.kernels import skinny, tiles
+from qwlab.kernels.launch import card_of, ceil_div, launch, silu, wait
 from qwlab.kernels.matmul import matmul
 from qwlab.kernels.matvec import fetch, layout, multiply, pointers, row_sums, run_starts
 from qwlab.kernels.norm import rms_norm
@@ -44,35 +44,6 @@ def _matvec(x, weights, scales, zeros, order, norm, bias, residual, out, eps, N:
     tl.store(out + rows, y, rows < N)
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def _skinny(x, weights, bias, residual, out, tokens, X_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr, N: tl.constexpr,
-            K: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_K: tl.constexpr, WARPS: tl.constexpr,
-            AHEAD: tl.constexpr, PDL: tl.constexpr):  # fmt: skip
-    """One program computes BLOCK_N outputs of a few tokens. Its warps share K, since one long sum would be too slow."""
-    first = tl.program_id(0) * BLOCK_N
-    prefetch_rows(weights, first, N, K, BLOCK_N, AHEAD, PDL)
-    outputs = first + tl.arange(0, BLOCK_N)[:, None]
-    token = tl.program_id(1) * BLOCK_T + tl.arange(0, BLOCK_T)[None, :]
-    k, starts = tl.arange(0, BLOCK_K), tl.arange(0, WARPS)[:, None, None] * BLOCK_K
-    left = weights + outputs.to(tl.int64)[None] * K + starts + k[None, None, :]
-    right = x + token[None] * X_STRIDE + starts + k[None, :, None]
-    sums = tl.zeros((WARPS, BLOCK_N, BLOCK_T), tl.float32)
-    wait(PDL)
-    at, inside = token * OUT_STRIDE + outputs, (token < tokens) & (outputs < N)
-    if residual is not None:
-        before = tl.load(residual + at, inside)
-    for step in range(0, K, WARPS * BLOCK_K):
-        sums = tl.dot(
-            tl.load(left + step, outputs[None] < N, 0.0), tl.load(right + step, token[None] < tokens, 0.0), sums
-        )
-    y = tl.sum(sums, 0)
-    if bias is not None:
-        y += tl.load(bias + outputs, outputs < N).to(tl.float32)
-    if residual is not None:
-        y += before.to(tl.float32)
-    tl.store(out + at, y, inside)
-
-
 @triton.jit
 def _swiglu(x, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
     token = tl.program_id(0).to(tl.int64)
@@ -94,11 +65,18 @@ def _many_tokens(x: Tensor, matrix: Matrix, bias: Tensor | None, residual: Tenso
         if matrix.order is not None:
             x = x.index_select(1, matrix.order)
             matrix = replace(matrix, order=None)
-        matmul(x, matrix, out, bias=bias, residual=residual)
+        (n, k), card = matrix.shape, card_of(x)
+        if not (tile := tiles.quantised_skinny(card, len(x), n, k, matrix.span)):
+            return matmul(x, matrix, out, bias=bias, residual=residual)
+        launch(
+            skinny.quantised_product, (ceil_div(n, tile["BLOCK_N"]),),
+            x, *pointers(matrix)[:3], bias, residual, out, len(x), X_STRIDE=x.stride(0), OUT_STRIDE=out.stride(0), N=n,
+            K=k, SPAN=matrix.span, FAST=card.capability > 0 and x.dtype == torch.bfloat16, **layout(matrix), **tile,
+        )  # fmt: skip
     elif tile := tiles.skinny(card_of(x), len(x), *matrix.shape):
         n, k = matrix.shape
         launch(
-            _skinny, (ceil_div(n, tile["BLOCK_N"]), ceil_div(len(x), tile["BLOCK_T"])),
+            skinny.plain_product, (ceil_div(n, tile["BLOCK_N"]), ceil_div(len(x), tile["BLOCK_T"])),
             x, matrix, bias, residual, out, len(x), X_STRIDE=x.stride(0), OUT_STRIDE=out.stride(0), N=n, K=k,
             WARPS=tile["num_warps"], **tile,
         )  # fmt: skip
@@ -128,7 +106,8 @@ def linear(
 ) -> Tensor:
     if out is None:
         out = x.new_empty(len(x), projection.outputs)
-    many = len(x) > 1 or card_of(x).invariant
+    card, leading = card_of(x), projection.parts[0]
+    many = len(x) > 1 or card.invariant or not tiles.fuses(*leading.shape, layout(leading)["BITS"])
     if many:
         x = rms_norm(x, norm) if norm is not None else swiglu(x) if gated else x
     first = 0
@@ -143,7 +122,7 @@ def linear(
             _many_tokens(x, part, bias, added, mine)
             continue
         stored = layout(part)
-        tile = tiles.matvec(card_of(x), n, k, stored["BITS"], stored["CODING"])
+        tile = tiles.matvec(card, n, k, stored["BITS"], stored["CODING"])
         launch(
             _matvec, (ceil_div(n, tile["ROWS"]),), x, *pointers(part), norm and norm.weight, bias, added, mine,
             norm.eps if norm else 0.0, N=n, K=k, GATED=gated, **stored, **tile,

@@ -18,8 +18,8 @@ from qwlab.ops.quant import Matrix
 
 
 @triton.jit
-def _load(weights, scales, zeros, expert, rows, step, N: tl.constexpr, K: tl.constexpr, BLOCK_K: tl.constexpr,
-          BITS: tl.constexpr, GROUP: tl.constexpr, CODING: tl.constexpr):  # fmt: skip
+def load_step(weights, scales, zeros, expert, rows, step, N: tl.constexpr, K: tl.constexpr, BLOCK_K: tl.constexpr,
+              BITS: tl.constexpr, GROUP: tl.constexpr, CODING: tl.constexpr):  # fmt: skip
     """One step along K of `rows`: weights, or a span's words of codes and its groups' scales and zeros."""
     WORDS: tl.constexpr = BLOCK_K * BITS // 16
     words = tl.arange(0, WORDS)[None, :]
@@ -76,9 +76,10 @@ def _matmul(x, weights, scales, zeros, order, up_weights, up_scales, up_zeros, u
     total = tl.zeros((BLOCK_N, BLOCK_T), tl.float32)
     up_total = tl.zeros((BLOCK_N, BLOCK_T), tl.float32)
     for step in range(K // BLOCK_K):
-        stored = _load(weights, scales, zeros, expert, rows, step, N, K, BLOCK_K, BITS, GROUP, CODING)
+        stored = load_step(weights, scales, zeros, expert, rows, step, N, K, BLOCK_K, BITS, GROUP, CODING)
         if up_weights is not None:
-            up_stored = _load(up_weights, up_scales, up_zeros, expert, rows, step, N, K, BLOCK_K, BITS, GROUP, CODING)
+            up_stored = load_step(up_weights, up_scales, up_zeros, expert, rows, step, N, K, BLOCK_K, BITS, GROUP,
+                                  CODING)  # fmt: skip
         for part in tl.static_range(BLOCK_K // PART):
             k = step * BLOCK_K + part * PART + tl.arange(0, PART)
             inputs = _inputs(x_rows, order, expert, k, K)

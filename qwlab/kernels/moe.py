@@ -14,19 +14,10 @@ from qwlab.kernels.linear import linear
 from qwlab.kernels.matmul import matmul
 from qwlab.kernels.matvec import RUNS, along, fetch, layout, multiply, pointers, row_sums, run_starts
 from qwlab.kernels.norm import rms_norm
-from qwlab.kernels.route import route, sizes, top_experts
+from qwlab.kernels.route import reroute, route, sizes
 from qwlab.ops.quant import QuantWeight
 from qwlab.ops.weights import ExpertWeights, Projection
 from qwlab.spec import ExpertSpec
-
-
-@triton.jit
-def _reroute(logits, EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr, PICKS: tl.constexpr, PICK_BLOCK: tl.constexpr,
-             RENORMALIZE: tl.constexpr, WARPS: tl.constexpr):  # fmt: skip
-    """One token's ids and shares. Every warp routes its own copy, so the picks need no barriers."""
-    every = tl.arange(0, EXPERT_BLOCK)[None, :] + tl.zeros((WARPS, 1), tl.int32)
-    ids, shares = top_experts(tl.load(logits + every, every < EXPERTS, 0.0), EXPERTS, PICKS, PICK_BLOCK, RENORMALIZE)
-    return ids, shares
 
 
 @triton.jit
@@ -39,7 +30,7 @@ def _gate_up(h, inputs, norm, gate, gate_scales, gate_zeros, gate_order, up, up_
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     pick, token = tl.program_id(1), tl.program_id(2)
     wait(PDL)
-    ids, _ = _reroute(inputs + token * STRIDE + 2 * SHARED, EXPERTS, EXPERT_BLOCK, PICKS, PICK_BLOCK, True, WARPS)
+    ids, _ = reroute(inputs + token * STRIDE + 2 * SHARED, EXPERTS, EXPERT_BLOCK, PICKS, PICK_BLOCK, True, WARPS)
     expert = tl.max(tl.max(tl.where(tl.arange(0, PICK_BLOCK)[None, :] == pick, ids, 0), 1), 0)
     if lines is not None:
         expert = tl.load(lines + expert)
@@ -73,7 +64,7 @@ def _down(hidden, inputs, down, scales, zeros, order, shared, shared_scales, sha
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     token = tl.program_id(1)
     line = inputs + token * STRIDE
-    ids, shares = _reroute(line + 2 * SHARED, EXPERTS, EXPERT_BLOCK, PICKS, PICK_BLOCK, RENORMALIZE, WARPS)
+    ids, shares = reroute(line + 2 * SHARED, EXPERTS, EXPERT_BLOCK, PICKS, PICK_BLOCK, RENORMALIZE, WARPS)
     ids, shares = tl.max(ids, 0), tl.max(shares, 0)
     if lines is not None:
         ids = tl.load(lines + ids)

@@ -7,44 +7,55 @@ from torch import Tensor
 
 from qwlab.kernels import tiles
 from qwlab.kernels.launch import card_of, launch, power_of_two, wait
-from qwlab.kernels.route import sizes, top_experts
+from qwlab.kernels.route import reroute, sizes
 from qwlab.ops.offload import PIECE_BYTES, ExpertCache
 from qwlab.spec import ExpertSpec
+
+
+@triton.jit
+def _take_oldest(keys):
+    oldest = tl.min(keys)
+    return (oldest & (keys.shape[0] - 1)).to(tl.int32), tl.where(keys == oldest, 2**62, keys)
 
 
 @triton.jit(do_not_specialize=["first", "lines", "keep", "tokens"])
 def _choose(table, owners, stamps, tally, missed, inputs, counts, placed, first, lines, keep, tokens,
             STRIDE: tl.constexpr, SHARED: tl.constexpr, EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr,
-            PICKS: tl.constexpr, PICK_BLOCK: tl.constexpr, LINE_BLOCK: tl.constexpr, PDL: tl.constexpr):  # fmt: skip
+            PICKS: tl.constexpr, PICK_BLOCK: tl.constexpr, LINE_BLOCK: tl.constexpr, WARPS: tl.constexpr,
+            PDL: tl.constexpr):  # fmt: skip
     """One program gives a line to every expert that the routers' `inputs` pick, or that has `counts`, or else to all.
 
-    Each miss takes a pass over the pool's stamps, which is nothing beside its copy.
+    Each miss takes a pass over the pool's stamps. The first two are made while the router still runs.
     """
     every = tl.arange(0, EXPERT_BLOCK)
     wanted = every < EXPERTS
-    wait(PDL)
+    if inputs is None:  # Otherwise the kernel before is the router, and the pool can be read meanwhile.
+        wait(PDL)
     line, now, fetched = tl.load(table + first + every, wanted, 0), tl.load(tally), tl.load(tally + 1)
+    pool = tl.arange(0, LINE_BLOCK)
+    owner, stamp = tl.load(owners + pool, pool < lines, first), tl.load(stamps + pool, pool < lines, 0)
+    guarded = (owner >= tl.maximum(first - EXPERTS, 0)) & (owner < first + EXPERTS)
+    keys = tl.where(guarded, 2**62, (stamp + 1) * LINE_BLOCK + pool)
+    oldest, keys = _take_oldest(keys)
+    second, keys = _take_oldest(keys)
     if inputs is not None:
+        wait(PDL)
         wanted = every < 0
         for token in range(tokens):
-            logits = tl.load(inputs + token * STRIDE + 2 * SHARED + every, every < EXPERTS, 0.0)
-            ids, _ = top_experts(logits[None, :], EXPERTS, PICKS, PICK_BLOCK, True)
-            picked = (ids == every[:, None]) & (tl.arange(0, PICK_BLOCK)[None, :] < PICKS)
+            ids, _ = reroute(
+                inputs + token * STRIDE + 2 * SHARED, EXPERTS, EXPERT_BLOCK, PICKS, PICK_BLOCK, True, WARPS
+            )
+            picked = (tl.max(ids, 0)[None, :] == every[:, None]) & (tl.arange(0, PICK_BLOCK)[None, :] < PICKS)
             wanted |= tl.max(picked.to(tl.int32), 1) > 0
     if counts is not None:
         each = tl.load(counts + every, wanted, 0)
         wanted = each > 0
     missing = wanted & (line < 0)
     rank, misses = tl.cumsum(missing.to(tl.int32), 0), tl.sum(missing.to(tl.int32))
-    if misses > 0:
-        pool = tl.arange(0, LINE_BLOCK)
-        owner, stamp = tl.load(owners + pool, pool < lines, first), tl.load(stamps + pool, pool < lines, 0)
-        guarded = (owner >= tl.maximum(first - EXPERTS, 0)) & (owner < first + EXPERTS)
-        keys = tl.where(guarded, 2**62, (stamp + 1) * LINE_BLOCK + pool)
-        for turn in range(misses):
-            oldest = tl.min(keys)
-            keys = tl.where(keys == oldest, 2**62, keys)
-            line = tl.where(missing & (rank == turn + 1), (oldest & (LINE_BLOCK - 1)).to(tl.int32), line)
+    line = tl.where(missing, tl.where(rank == 1, oldest, second), line)
+    for turn in range(2, misses):
+        oldest, keys = _take_oldest(keys)
+        line = tl.where(missing & (rank == turn + 1), oldest, line)
     evicted = tl.load(owners + line, missing, -1)
     if inputs is not None or counts is not None:
         now += tl.sum(wanted.to(tl.int32))
@@ -78,12 +89,12 @@ def _choose_lines(
     cache: ExpertCache, spec: ExpertSpec, tokens: int, inputs: Tensor | None = None, counts: Tensor | None = None
 ) -> Tensor | None:
     pool, block = cache.pool, power_of_two(len(cache.pool.stamps))
+    warps = min(max(block // 1024, 4), 32)
     placed = None if counts is None else torch.empty_like(counts, dtype=torch.int64)
     launch(
         _choose, (1,), pool.table, pool.owners, pool.stamps, pool.tally, cache.missed, inputs, counts, placed,
         cache.index * spec.count, len(pool.stamps), int(cache.keeps(tokens, spec.picks)), tokens,
-        STRIDE=0 if inputs is None else inputs.stride(0), LINE_BLOCK=block, num_warps=min(max(block // 1024, 4), 32),
-        **sizes(spec),
+        STRIDE=0 if inputs is None else inputs.stride(0), LINE_BLOCK=block, WARPS=warps, num_warps=warps, **sizes(spec),
     )  # fmt: skip
     return placed
 

@@ -44,6 +44,15 @@ def top_experts(logits, EXPERTS: tl.constexpr, PICKS: tl.constexpr, PICK_BLOCK: 
         return ids, shares / tl.sum(tl.exp(wide - top), 1, keep_dims=True)
 
 
+@triton.jit
+def reroute(logits, EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr, PICKS: tl.constexpr, PICK_BLOCK: tl.constexpr,
+            RENORMALIZE: tl.constexpr, WARPS: tl.constexpr):  # fmt: skip
+    """One token's ids and shares. Every warp routes its own copy, so the picks need no barriers."""
+    every = tl.arange(0, EXPERT_BLOCK)[None, :] + tl.zeros((WARPS, 1), tl.int32)
+    ids, shares = top_experts(tl.load(logits + every, every < EXPERTS, 0.0), EXPERTS, PICKS, PICK_BLOCK, RENORMALIZE)
+    return ids, shares
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _route(inputs, shares, counts, members, shared, tokens, STRIDE: tl.constexpr, SHARED: tl.constexpr,
            EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr, PICKS: tl.constexpr, PICK_BLOCK: tl.constexpr,

@@ -9,9 +9,9 @@ Tile = dict[str, int]
 FEW_TOKENS = 3  # up to here experts are computed pick by pick, without grouping
 CUBLAS_AFTER = 32  # tokens; up to here our own plain products win, since they overlap their neighbours
 MOST_SPLITS = 128
-DELTA_DEFER = {"BLOCK_V": 32, "num_warps": 4}
-DELTA_FLUSH = {"BLOCK_V": 32, "num_warps": 4}
-CONVOLVE = {"BLOCK": 16, "num_warps": 4}
+DELTA_DEFER = {"BLOCK_V": 32, "num_warps": 2}
+DELTA_FLUSH = {"BLOCK_V": 32, "num_warps": 2}
+CONVOLVE = {"BLOCK": 64, "num_warps": 8}
 ROOMY = 200_000  # bytes of shared memory: Hopper has more, Ampere and Ada less
 
 
@@ -20,23 +20,39 @@ def _fewer_rows(rows: int, bits: int, coding: str) -> int:
     return max(rows // (4 if bits == 2 or coding == "iq4" else 1), 1)
 
 
+def fuses(n: int, k: int, bits: int) -> bool:
+    """Whether one token does without the matrix units. Every program then converts all inputs, and redoes a norm."""
+    return bits == 16 or k <= 4096 or n * k <= 2**25
+
+
 def matvec(card: Card, n: int, k: int, bits: int, coding: str) -> Tile:
     block_k = min(power_of_two(k), 4096)
     if not card.capability:
         return {"ROWS": 256, "BLOCK_K": min(block_k, 128)}
+    if k > 4096 and math.gcd(k, 4096) in (1024, 2048):  # the last block would be mostly empty
+        return {"ROWS": 4, "BLOCK_K": 1024, "num_warps": 4} if bits == 16 else _long_codes(k, bits, coding)
     weights = 8192 if k < 2048 or bits < 16 else 2048 if n >= 2048 else 16384 if k == 2048 else 4096
     rows = _fewer_rows(weights * (16 // bits) // block_k, bits, coding)
     return {"ROWS": min(rows, 16 if k > 128 else 64), "BLOCK_K": block_k, "num_warps": min(bits, 4)}
 
 
+def _long_codes(k: int, bits: int, coding: str) -> Tile:
+    block_k = math.gcd(k, 2048)
+    return {"ROWS": _fewer_rows(4, bits, coding), "BLOCK_K": block_k, "num_warps": max(block_k * bits // 4096, 1)}
+
+
+def _expert_warps(tokens: int, bits: int) -> int:
+    return 2 if tokens == 1 and bits == 8 else bits // 2
+
+
 def expert_gate_up(card: Card, tokens: int, k: int, bits: int, coding: str) -> Tile:
     rows = 64 if not card.capability else max(_fewer_rows((16 if tokens == 1 else 32) // bits, bits, coding), 2)
-    return {"ROWS": rows, "BLOCK_K": min(power_of_two(k), 2048), "num_warps": bits // 2}
+    return {"ROWS": rows, "BLOCK_K": min(power_of_two(k), 2048), "num_warps": _expert_warps(tokens, bits)}
 
 
 def expert_down(card: Card, tokens: int, k: int, bits: int, coding: str) -> Tile:
     rows = 64 if not card.capability else max(_fewer_rows((16 if tokens == 1 else 32) // bits, bits, coding), 2)
-    return {"ROWS": rows, "BLOCK_K": min(power_of_two(k), 4096), "num_warps": bits // 2}
+    return {"ROWS": rows, "BLOCK_K": min(power_of_two(k), 4096), "num_warps": _expert_warps(tokens, bits)}
 
 
 def expert_copy(card: Card, ahead: bool) -> tuple[int, int]:
@@ -65,6 +81,14 @@ def skinny(card: Card, tokens: int, n: int, k: int) -> Tile | None:
     }
 
 
+def quantised_skinny(card: Card, tokens: int, n: int, k: int, span: int) -> Tile | None:
+    slices = math.gcd(k // span, 4)
+    if card.invariant or tokens > 16 or slices == 1:
+        return None
+    block_t = max(power_of_two(tokens), 16 // slices)
+    return {"BLOCK_N": 64 // slices, "BLOCK_T": block_t, "SLICES": slices, "num_stages": 3, "num_warps": 4}
+
+
 def matmul(card: Card, tokens: int, n: int, k: int, span: int, gated: bool, routed: bool) -> Tile:
     """`tokens` is the mean for one expert; `span` is 0 for plain weights."""
     if not routed and not span and tokens > 64:  # only where cuBLAS will not do
@@ -86,8 +110,9 @@ def hopper_matmul(card: Card, tokens: int, n: int, k: int, gated: bool) -> Tile 
     """None where Hopper's own int4 kernel does not apply."""
     if card.capability != 90 or n % 256 or k < 256:
         return None
-    block_t, sizes, stages = (16, 1, 3) if tokens <= 12 else (64, 2, 3) if tokens <= 48 else (128, 3, 2)
-    rounds = 1 if k > 512 else 2 if tokens <= 48 else math.gcd(n // 128, 4)
+    block_t, sizes, stages = (16, 1, 3) if tokens <= 12 else (64, 3, 3) if tokens <= 96 else (128, 3, 2)
+    stages += not gated and 12 < tokens <= 48
+    rounds = 1 if k > 512 else 2 if tokens <= 12 else math.gcd(n // 128, 4)
     return {"BLOCK_N": 64, "BLOCK_T": block_t, "SIZES": sizes, "ROUNDS": rounds, "STAGES": stages}
 
 
@@ -98,14 +123,14 @@ def hopper_attention(card: Card, group: int, dim: int, page_size: int) -> Tile |
     return {"PACK": 2, "BLOCK": block, "num_warps": 4, "maxnreg": 168}
 
 
-def decode_attention(card: Card, programs: int, query_size: int, fp8: bool) -> tuple[int, int, Tile]:
+def decode_attention(card: Card, programs: int, query_size: int) -> tuple[int, int, Tile]:
     """For `programs` pairs of row and kv head: the most splits a row, how many fill the card, and the tile."""
     fill = min(max(2 * card.processors // programs, 1), MOST_SPLITS)
     splits = max(fill, min(ceil_div(4096, programs), 16)) if card.capability else fill
     if card.invariant:
         splits, fill = (32, 16) if card.capability else (2, 2)
     cramped = query_size >= 64 * 256 and card.shared_bytes < 128 * 1024
-    block = 64 if not card.capability or (fp8 and query_size <= 32 * 256) else 32
+    block = 32 if card.capability else 64
     return splits, fill, {"BLOCK": block, "num_warps": 4, "num_stages": 2 if cramped else 3}
 
 

@@ -91,7 +91,7 @@ class Offload:
         spare = (plan.parts["expert cache"] - host.least_cache_bytes) / max(
             host.expert_bytes - host.least_cache_bytes, 1
         )
-        caches = {}
+        caches: dict[Experts, ExpertCache] = {}
         for group in _stored_alike(model):
             count, least = group[0].spec.count, min(len(group), 2)
             lines = least * count + int(min(spare, 1) * (len(group) - least) * count)

@@ -101,6 +101,8 @@ def launch_projections():
     TRITON.lora(empty(1, 2048), Bank(empty(16, 2048), empty(9216, 16), ids), ids, norm=cases.norm(2048))
     for format, tokens in [("int4", 1), ("int4", 300), ("int8 zeros", 300), ("fp8", 1), ("nvfp4", 1)]:
         TRITON.linear(empty(tokens, 5120), Projection((cases.matrix(17408, 5120, format=format),)))
+    for format in ("int4", "fp8", "nvfp4"):
+        TRITON.linear(empty(1, 6144), Projection((cases.matrix(5120, 6144, format=format),)))
 
 
 def launch_experts():

@@ -53,7 +53,8 @@ def matrix(*shape, format="plain"):
     codes = torch.randint(levels, shape, device=DEVICE, dtype=torch.uint8)
     scales = ((0.5 + torch.rand(groups, device=DEVICE)) * 3.5 / levels / k**0.5).half()
     zeros = torch.randint(levels // 4, 3 * levels // 4, groups, device=DEVICE) if kind.get("zeros") else None
-    zeros = zeros + torch.rand(groups, device=DEVICE) if kind.get("fractions") else zeros
+    if kind.get("fractions"):  # Centred. Weights with a mean would give all experts one output, and sums that cancel.
+        zeros = zeros + torch.rand(groups, device=DEVICE) - 0.5
     order = torch.rand(*stack, k, device=DEVICE).argsort().int() if kind.get("order") else None
     coding, factors = kind.get("coding", "int"), None
     if kind.get("factors"):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from qwlab.kernels import TRITON
+from qwlab.kernels import TRITON, tiles
 from qwlab.kernels.route import route
 from qwlab.ops import TORCH
 from qwlab.ops import moe as plain_moe
@@ -39,6 +39,26 @@ def test_gated_linear_with_a_residual(format, tokens):
     got = TRITON.linear(x, projection, gated=True, residual=residual)
     assert_close(got, TORCH.linear(wide(x), wide(projection), gated=True, residual=residual))
     assert torch.equal(residual, kept)
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 16])
+@pytest.mark.parametrize("format", FORMATS if GPU else ["int4", "q2_k", "nvfp4"])
+def test_large_quantised_matrices_and_a_few_tokens(format, tokens, monkeypatch):
+    if not GPU:
+        monkeypatch.setattr(tiles, "fuses", lambda *shape: False)
+    n, k = (7000, 5120) if GPU else (20, 512)
+    projection = Projection((matrix(n, k, format=format),), randn(n))
+    x, residual = randn(tokens, 2 * k), randn(tokens, n)
+    got = TRITON.linear(x, projection, gated=True, residual=residual)
+    assert_close(got, TORCH.linear(wide(x), wide(projection), gated=True, residual=residual))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("k", [5120, 6144])
+@pytest.mark.parametrize("format", ["plain", "int4", "fp8", "q2_k"])
+def test_one_token_and_rows_of_several_blocks(format, k):
+    projection, x, weight = Projection((matrix(1001, k, format=format),)), randn(1, k), norm(k)
+    assert_close(TRITON.linear(x, projection, norm=weight), TORCH.linear(wide(x), wide(projection), norm=weight))
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 20])
