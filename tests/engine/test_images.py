@@ -133,6 +133,16 @@ def test_decoding_after_an_image_is_in_graphs_and_text_keeps_its_own(start, seei
     assert replayed and set(replayed) <= set(loop_of(engine).worker.graphs.shapes)
 
 
+def test_a_large_batch_in_graphs_with_deferred_updates(start, seeing):
+    with planning_for_a_gpu():
+        engine = start(seeing, max_num_seqs=32, max_num_batched_tokens=256)
+    replayed = pretend_graphs(engine)
+    chats = [[ask(picture(64 + 32 * (n % 4), 96, n)) if n % 3 else user("t" * n)] for n in range(18)]
+    for chat, reply in zip(chats, engine.batch(chats, max_new_tokens=6, progress=False, **EXACT), strict=True):
+        assert_exact(seeing, chat, reply)
+    assert engine.runtime.plan.defers and any(shape.shifted and shape.decodes > 18 for shape in replayed)
+
+
 def test_accepted_drafts_are_cached_by_index(start, seeing, monkeypatch):
     engine = start(seeing, speculation="ngram")
     engine.runtime.drafting = "never"

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas
 from matplotlib.axes import Axes
-from matplotlib.colors import CenteredNorm, LogNorm, PowerNorm
+from matplotlib.colors import CenteredNorm, LinearSegmentedColormap, LogNorm, PowerNorm
 
 from qwlab.engine.engine import InferenceEngine
 from qwlab.errors import RequestError
@@ -104,9 +104,9 @@ def plot_picture(engine: InferenceEngine, reading: Reading, image: Image, ax: Ax
     title = f"Attention from {who}: {mass.sum():.3g}% is on the picture"
     ax, extent = frame(ax, Conditions.of(engine), title, "", "", height=5), (0, image.columns, image.rows, 0)
     ax.imshow(image.pixels, extent=extent)
-    norm = PowerNorm(0.5, 0, mass.max() or 1)
-    shades = ax.imshow(mass, extent=extent, cmap="inferno", norm=norm, alpha=0.6, interpolation="nearest")
-    ax.figure.colorbar(shades, ax=ax, label="% of attention, mean of layers and heads", pad=0.02)
+    tint = LinearSegmentedColormap.from_list("tint", ["#ff2d9500", "#ff2d95dd"])  # clear where there is none
+    shades = ax.imshow(mass, extent=extent, cmap=tint, vmin=0, interpolation="nearest")
+    ax.figure.colorbar(shades, ax.inset_axes((1.02, 0, 0.03, 1)), label="% of attention, mean of layers and heads")
     ax.set_axis_off()
     return ax
 
