@@ -3,7 +3,7 @@
 from qwlab.step import ROUND
 
 # What a round of this many drafts costs on an H100, in plain steps.
-COSTS = {0: 1.0, 1: 1.35, ROUND - 1: 1.85}
+COSTS = {0: 1.0, 1: 1.36, ROUND - 1: 1.72}
 FIRST_RATE = 0.8
 WEIGHT = 0.1  # of the latest draft in the running mean
 RECOVERY = 0.0007  # a plain step adds this, so a sequence that gave up tries again about every 50 tokens

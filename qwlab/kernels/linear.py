@@ -107,7 +107,8 @@ def linear(
     if out is None:
         out = x.new_empty(len(x), projection.outputs)
     card, leading = card_of(x), projection.parts[0]
-    many = len(x) > 1 or card.invariant or not tiles.fuses(*leading.shape, layout(leading)["BITS"])
+    span = leading.span if isinstance(leading, QuantWeight) else 0
+    many = len(x) > 1 or card.invariant or not tiles.fuses(leading.shape[0], leading.shape[1], span)
     if many:
         x = rms_norm(x, norm) if norm is not None else swiglu(x) if gated else x
     first = 0

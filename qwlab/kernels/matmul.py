@@ -40,7 +40,11 @@ def load_step(weights, scales, zeros, expert, rows, step, N: tl.constexpr, K: tl
                 span_zeros += (tl.load(zeros + first + group * N).to(tl.float32),)
         codes = tl.load(weights + line * WORDS + words)
         for group in tl.static_range(GROUPS):
-            span_scales += (tl.load(scales + first + group * N),)
+            scale = tl.load(scales + first + group * N)
+            if scale.dtype == tl.uint8:
+                # A byte that reaches a dot has Triton lay it out 32 deep, and count these 16 twice. A sum hides it.
+                scale = tl.sum(scale, 1, keep_dims=True)
+            span_scales += (scale,)
         return codes, span_scales, span_zeros
 
 

@@ -50,7 +50,7 @@ def quantised_product(x, weights, scales, zeros, bias, residual, out, tokens, X_
     Each slice has its own rows of the left operand and its own columns of the right, where a few tokens leave room.
     The products of unlike slices are thrown away.
     """
-    PART: tl.constexpr = max(SPAN * BITS // 16, 16)
+    PART: tl.constexpr = SPAN * BITS // 16
     first, expert = tl.program_id(0) * BLOCK_N, tl.zeros((), tl.int64)
     left, right = tl.arange(0, SLICES * BLOCK_N)[:, None], tl.arange(0, SLICES * BLOCK_T)[None, :]
     rows, own = tl.minimum(first + left % BLOCK_N, N - 1), left // BLOCK_N

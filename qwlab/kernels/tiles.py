@@ -9,6 +9,7 @@ Tile = dict[str, int]
 FEW_TOKENS = 3  # up to here experts are computed pick by pick, without grouping
 CUBLAS_AFTER = 32  # tokens; up to here our own plain products win, since they overlap their neighbours
 MOST_SPLITS = 128
+LONG_SPAN = 128  # inputs that share a scale; with fewer, a step of `quantised_product` would be mostly overhead
 DELTA_DEFER = {"BLOCK_V": 32, "num_warps": 2}
 DELTA_FLUSH = {"BLOCK_V": 32, "num_warps": 2}
 CONVOLVE = {"BLOCK": 64, "num_warps": 8}
@@ -20,16 +21,16 @@ def _fewer_rows(rows: int, bits: int, coding: str) -> int:
     return max(rows // (4 if bits == 2 or coding == "iq4" else 1), 1)
 
 
-def fuses(n: int, k: int, bits: int) -> bool:
+def fuses(n: int, k: int, span: int) -> bool:
     """Whether one token does without the matrix units. Every program then converts all inputs, and redoes a norm."""
-    return bits == 16 or k <= 4096 or n * k <= 2**25
+    return span < LONG_SPAN or k <= 4096 or n * k <= 2**25
 
 
 def matvec(card: Card, n: int, k: int, bits: int, coding: str) -> Tile:
     block_k = min(power_of_two(k), 4096)
     if not card.capability:
         return {"ROWS": 256, "BLOCK_K": min(block_k, 128)}
-    if k > 4096 and math.gcd(k, 4096) in (1024, 2048):  # the last block would be mostly empty
+    if 4096 < k < 8192 and math.gcd(k, 4096) in (1024, 2048):  # the last block would be mostly empty
         return {"ROWS": 4, "BLOCK_K": 1024, "num_warps": 4} if bits == 16 else _long_codes(k, bits, coding)
     weights = 8192 if k < 2048 or bits < 16 else 2048 if n >= 2048 else 16384 if k == 2048 else 4096
     rows = _fewer_rows(weights * (16 // bits) // block_k, bits, coding)
@@ -82,10 +83,10 @@ def skinny(card: Card, tokens: int, n: int, k: int) -> Tile | None:
 
 
 def quantised_skinny(card: Card, tokens: int, n: int, k: int, span: int) -> Tile | None:
-    slices = math.gcd(k // span, 4)
-    if card.invariant or tokens > 16 or slices == 1:
+    slices = math.gcd(k // span, 4 if tokens > 1 else 8 if n < 8192 else 4 if n < 32768 else 2)
+    if card.invariant or tokens > 16 or slices == 1 or span < LONG_SPAN:
         return None
-    block_t = max(power_of_two(tokens), 16 // slices)
+    block_t = max(power_of_two(tokens), 8 // slices)
     return {"BLOCK_N": 64 // slices, "BLOCK_T": block_t, "SLICES": slices, "num_stages": 3, "num_warps": 4}
 
 

@@ -252,7 +252,7 @@ def test_auto_gives_up_the_draft_head_before_any_length(real_configs):
     assert [plan(gib).speculation for gib in (48, 24)] == ["mtp", "off"]
 
 
-@pytest.mark.parametrize(("right", "usual"), [([3], 3), ([1, 0, 0, 1, 0], 1), ([0], 0)])
+@pytest.mark.parametrize(("right", "usual"), [([3], 3), ([1, 0, 1, 0, 1, 0, 1, 0, 0], 1), ([0], 0)])
 def test_the_number_of_drafts_follows_their_acceptance(start, script, right, usual):
     engine, prompt = start(speculation="ngram", worker=FakeWorker), ids(9)
     wanted = expected(prompt, 200, hybrid=True, vocab_size=VOCAB)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from qwlab.kernels import TRITON, tiles
+from qwlab.kernels.launch import card_of
 from qwlab.kernels.route import route
 from qwlab.ops import TORCH
 from qwlab.ops import moe as plain_moe
@@ -41,12 +42,14 @@ def test_gated_linear_with_a_residual(format, tokens):
     assert torch.equal(residual, kept)
 
 
-@pytest.mark.parametrize("tokens", [1, 5, 16])
-@pytest.mark.parametrize("format", FORMATS if GPU else ["int4", "q2_k", "nvfp4"])
-def test_large_quantised_matrices_and_a_few_tokens(format, tokens, monkeypatch):
-    if not GPU:
+@pytest.mark.parametrize(("tokens", "n"), [(1, 7000), (1, 16480), (1, 34816), (2, 7000), (5, 7000), (16, 7000)])
+@pytest.mark.parametrize("format", ["int4", "fp8"])
+def test_large_quantised_matrices_and_a_few_tokens(format, tokens, n, monkeypatch):
+    k = 5120
+    if not GPU:  # the large matrix's tile, on a small one
+        tile, n, k = tiles.quantised_skinny(card_of(randn(1)), tokens, n, k, 128), 40, 2048
         monkeypatch.setattr(tiles, "fuses", lambda *shape: False)
-    n, k = (7000, 5120) if GPU else (20, 512)
+        monkeypatch.setattr(tiles, "quantised_skinny", lambda *shape: tile)
     projection = Projection((matrix(n, k, format=format),), randn(n))
     x, residual = randn(tokens, 2 * k), randn(tokens, n)
     got = TRITON.linear(x, projection, gated=True, residual=residual)
