@@ -42,7 +42,7 @@ def load_step(weights, scales, zeros, expert, rows, step, N: tl.constexpr, K: tl
         for group in tl.static_range(GROUPS):
             scale = tl.load(scales + first + group * N)
             if scale.dtype == tl.uint8:
-                # A byte that reaches a dot has Triton lay it out 32 deep, and count these 16 twice. A sum hides it.
+                # Triton gets a dot of depth 16 wrong if it sees a byte behind it (its #11691). A sum hides the byte.
                 scale = tl.sum(scale, 1, keep_dims=True)
             span_scales += (scale,)
         return codes, span_scales, span_zeros

@@ -66,8 +66,8 @@ def disassemble(kernel, flag):
 def needs_of(kernel, constants):
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", disassemble(kernel, "-res-usage")).groups())
     needs = {"kernel": kernel.name, "shared": kernel.metadata.shared, "registers": registers, "stack": stack}
-    # A left operand that is shallower than its layout is repeated to fill it, and then counts more than once.
-    operands = re.findall(r"x(\d+)x\w+, #ttg.dot_op<{opIdx = 0, parent = #\w+, kWidth = (\d+)", kernel.asm["ttgir"])
+    # A left operand that is shallower than its layout gives wrong sums (triton-lang/triton#11691).
+    operands = re.findall(r"tt\.dot .*?: tensor<\d+x(\d+)x.*?kWidth = (\d+)", kernel.asm["ttgir"])
     assert all(int(depth) >= 4 * int(width) for depth, width in operands), f"{kernel.name} is miscompiled: {constants}"
     return needs | {"columns": getattr(kernel.metadata, "tmem_size", None) or 0, "constants": constants}
 
