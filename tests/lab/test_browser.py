@@ -18,7 +18,7 @@ NAME = "04_generation_and_prefix_reuse.ipynb"
 SETTINGS, LOAD, CHAT, CLOSE = "DOCUMENT_TOKENS =", "InferenceEngine(config)", "chat = widgets.Chat", "close_all()"
 MARKDOWN = f"**bold** `code` ![x](/files/x.png) [y](/files/y) {HOSTILE}\n\n```python\nprint('<i>')\n```\n"
 ADDED = [
-    "config = config.replace(max_sequence_length=90_000)",
+    "config = config.replace(max_sequence_length=90_000, expert_offload='on')",
     "widgets.MemoryView(engine)",
     "widgets.Inspector(engine, chat)",
     "widgets.Planner(Config(env_file=False))",
@@ -136,7 +136,10 @@ def inspecting(notebook, page, folder):
     inspector.locator(".lens tbody tr").last.locator("td").nth(5).click()
     expect(inspector.locator("h5").first).to_contain_text("Layer 0")
     expect(inspector).to_contain_text("state forgotten")
-    inspector.get_by_role("button", name="Switch expert").first.click()
+    inspector.get_by_label("Position").fill("20")
+    inspector.get_by_label("Position").press("Enter")
+    expect(inspector.locator("h5").first).to_contain_text("at 20")
+    inspector.get_by_role("button", name="Switch expert").first.press("Enter")
     expect(inspector.locator(".said.edited mark")).to_be_attached()
     button(inspector, "Switch head 1 off").click()
     expect(inspector).to_contain_text("head 1 of layer 0")
@@ -181,6 +184,8 @@ def planning(notebook, page, folder):
     planner = notebook.run("Planner")
     expect(planner.locator(".verdict")).to_contain_text("Fits")
     planner.get_by_role("slider", name="Each has").fill("2")
+    expect(planner.locator(".verdict")).to_contain_text("in host memory")
+    planner.get_by_label("Offload experts").select_option("off")
     expect(planner.locator(".verdict")).to_contain_text("Does not fit")
     expect(planner).to_contain_text("MAX_GPU_MEMORY_GB=16")
 
@@ -193,12 +198,11 @@ def loading_again(notebook, page, folder):
 
     notebook.run(LOAD)
     say(page.locator(".qwlab-chat").first, "On the new engine", 3)
-    expect(page.locator(".qwlab-memory")).to_contain_text("Pool of")
+    expect(page.locator(".qwlab-memory")).to_contain_text(re.compile(r"In host memory: .* hit rate \d+%.*Pool of"))
     profiler.get_by_label("Prompts").select_option("text")
     profiler.get_by_label("Text", exact=True).fill("word " * 60)
-    button(profiler, "Use").click()
+    button(profiler, "Run").click()  # without Use
     expect(profiler).to_contain_text("Using your text: 300 tokens")
-    button(profiler, "Run").click()
     expect(profiler).to_contain_text("B ÷ A")
     with page.expect_download() as download:
         button(profiler, "Export trace").click()

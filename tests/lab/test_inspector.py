@@ -7,6 +7,7 @@ from qwlab import Ablate, Config, InferenceEngine, MaskExperts, Probe, RequestEr
 from qwlab.lab import plots
 from qwlab.lab.tiny import make_tiny
 from tests.lab.conftest import HOSTILE
+from tests.support.engines import MINIATURE
 
 TEXT = "The quick brown fox jumps over the lazy dog."
 CLOSE = {"abs": 2e-5}  # the page gets five decimals
@@ -65,6 +66,15 @@ def test_it_shows_a_chats_turn_on_that_turns_own_tokens(widgets, engine):
     assert widgets.Inspector(engine, reply).wait().tokens == inspector.tokens
     chat.inspect(0)
     assert inspector.wait().tokens[-8:] == chat.replies[0].tokens
+
+
+def test_it_keeps_no_readings_of_an_engine_that_was_replaced(widgets, engine):
+    inspector = widgets.Inspector(engine, engine.complete(TEXT, max_new_tokens=0)).wait()
+    with InferenceEngine(Config(env_file=False, model_path=MINIATURE, device="cpu")) as other:
+        inspector.engine = other
+        assert "closed" in inspector.notice["text"]
+        assert inspector.select(-1).wait().tokens == other.tokenizer.encode(TEXT) and not inspector.notice
+        assert len(inspector.grid["cells"]) == 4
 
 
 def test_the_figure_of_the_lens_has_its_tokens_at_forty_layers(tmp_path):

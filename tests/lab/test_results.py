@@ -190,8 +190,12 @@ def test_every_figure_can_be_drawn_and_names_its_model_and_machine(engine, tiny,
     }
     arguments["payoff"] = [replace(Benchmark.load(FEATURES), conditions=Conditions.of(engine)), "1x1024+256"]
     monkeypatch.setattr(engine.runtime.worker, "ops", scaled(TORCH, "attend", 1))
+    with InferenceEngine(engine.config.replace(expert_offload="on")) as offloading:
+        offloading.complete("Hi", max_new_tokens=3)
+        arguments["expert_cache"] = [Recording.of(offloading)]
     arguments["twins"] = [swap_each(engine)]
-    assert sorted(f"plot_{name}" for name in arguments) == plots.__all__
+    elsewhere = ["picture"]  # it needs a vision tower, which test_pictures.py has
+    assert sorted(f"plot_{name}" for name in [*arguments, *elsewhere]) == plots.__all__
     for name, given in arguments.items():
         figure, ax = plt.subplots()
         assert getattr(plots, f"plot_{name}")(*given, ax) is ax

@@ -2,12 +2,14 @@
 
 import gc
 import json
+import re
 import time
 import weakref
 
 import pytest
 
 from qwlab import Config, EngineError, InferenceEngine, RequestError, plan
+from qwlab.lab import plots
 from qwlab.lab.context import ContextProfile, profile_context
 from qwlab.lab.watermarks import crowd
 from tests.support.engines import MINIATURE
@@ -46,6 +48,20 @@ def test_the_memory_views_counts_are_those_of_its_marks(widgets, engine):
     assert view.frame["preempt"] == sum(point[3] for point in view.frame["points"]) == preemptions
 
 
+def test_the_view_and_the_figure_show_the_expert_cache(widgets, engine):
+    with InferenceEngine(Config(env_file=False, model_path=MINIATURE, device="cpu", expert_offload="on")) as small:
+        small.complete("import os", max_new_tokens=12, temperature=0)
+        view, steps = widgets.MemoryView(small), small.trace.to_frame()
+        view.close()
+        so_far = plots.plot_expert_cache(small).lines[-1].get_ydata()
+    (device,), rate = view.frame["devices"], 1 - steps.experts_fetched.sum() / steps.experts_wanted.sum()
+    assert 0 < rate == device["expert_hit_rate"] == so_far[-1] and f"hit rate is {rate:.0%}" in view._static()[0]
+    assert device["host_bytes"] > 0 and "expert cache" in [part[0] for part in device["parts"]]
+    engine.complete("Hi", max_new_tokens=1)
+    with pytest.raises(EngineError, match="EXPERT_OFFLOAD=on"):
+        plots.plot_expert_cache(engine)
+
+
 def test_widgets_go_on_with_the_engine_that_takes_their_variable(widgets, engine, monkeypatch):
     variables = {"engine": engine}
     monkeypatch.setattr("qwlab.lab.widgets.base._variables", lambda: variables)
@@ -72,10 +88,11 @@ def test_the_planner_opens_on_the_plan_of_the_settings(widgets, tmp_path):
     config = Config(env_file=tmp_path / ".env")
     planner = widgets.Planner(config)
     assert planner.plan == plan(config) and planner.choices["tensor_parallel_size"] == 2
-    for change in ({"max_sequence_length": 250_000}, {"max_gpu_memory_gb": 8, "max_num_seqs": 8, "speculation": "mtp"}):
+    small = {"max_gpu_memory_gb": 8, "max_num_seqs": 8, "speculation": "mtp", "expert_offload": "off"}
+    for change in ({"max_sequence_length": 250_000}, small):
         planner.choices = planner.choices | change | {"max_sequence_length": change.get("max_sequence_length")}
-        advised = {word.lower().strip(",.") for word in planner.verdict["headline"].split() if word.count("_") > 1}
-        assert advised and advised <= set(planner.stops)
+        advised = {name.lower() for name in re.findall(r"[A-Z]+_[A-Z_]+|QUANTIZE", planner.verdict["headline"])}
+        assert advised and advised - {"block_size"} <= set(planner.stops)  # which is named, but not advised
 
 
 def test_the_planner_agrees_with_the_plan_of_the_published_config(widgets, real_configs):

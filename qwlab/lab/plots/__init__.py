@@ -14,7 +14,7 @@ from qwlab.lab.plots.inside import (
     plot_reading,
     plot_sweep,
 )
-from qwlab.lab.plots.memory import plot_footprint, plot_memory, plot_plan, plot_pool
+from qwlab.lab.plots.memory import plot_expert_cache, plot_footprint, plot_memory, plot_plan, plot_pool
 from qwlab.lab.plots.ranks import plot_agreement, plot_ranks
 from qwlab.lab.plots.speed import plot_batching, plot_bench, plot_gaps, plot_latency, plot_replies
 

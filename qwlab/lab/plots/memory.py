@@ -4,6 +4,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from qwlab.engine.engine import InferenceEngine
+from qwlab.errors import EngineError
 from qwlab.lab.plots.canvas import BLUE, GREY, ORANGE, PALE, frame, legend, memory_parts, size, unit, whole_ticks
 from qwlab.lab.watermarks import Footprint, Recording
 from qwlab.memory import MemoryPlan
@@ -55,6 +56,26 @@ def plot_pool(source: InferenceEngine | Recording, ax: Axes | None = None) -> Ax
     ax.set_yticks([tick for tick in whole_ticks().tick_values(0, top) if tick <= top])
     ax.yaxis.set_major_formatter("{x:,.0f}")
     return legend(ax, 3)
+
+
+def plot_expert_cache(source: InferenceEngine | Recording, ax: Axes | None = None) -> Axes:
+    """While experts are offloaded: the share of each step's experts that were in their cache already."""
+    recording = Recording.of(source)
+    steps = recording.some_steps()
+    if "experts_wanted" not in steps or not steps.experts_wanted.any():
+        raise EngineError(
+            "No expert was offloaded in this trace. Set EXPERT_OFFLOAD=on, with a model that has experts."
+        )
+    ax = frame(ax, recording.conditions, "The expert cache's hit rate", "step", "found in the cache")
+    hits, reads = (1 - steps.experts_fetched / steps.experts_wanted).clip(lower=0), steps.prompt_tokens > 0
+    so_far = (1 - steps.experts_fetched.cumsum() / steps.experts_wanted.cumsum()).clip(lower=0)
+    ax.plot(hits[reads], "s", color=ORANGE, label="a step that reads a prompt", clip_on=False)
+    ax.plot(hits[~reads], ".", color=PALE, label="a decoding step", clip_on=False)
+    ax.plot(so_far, color=BLUE, label=f"all so far: {so_far.iloc[-1]:.0%}")
+    ax.set_ylim(0, 1)
+    ax.xaxis.set_major_locator(whole_ticks())
+    ax.yaxis.set_major_formatter("{x:.0%}")
+    return legend(ax)
 
 
 def plot_footprint(footprint: Footprint, ax: Axes | None = None) -> Axes:

@@ -117,7 +117,7 @@ class Widget(anywidget.AnyWidget):
 
     def _copy(self) -> dict[str, str]:
         text, page = self._static()
-        summary = f"<summary>The {self._work}, as saved with this notebook</summary>"
+        summary = f"<summary>The {self._work}, as saved with this notebook. Running the cell replaces this.</summary>"
         return _bundle(text, f"<details>{summary}{page}</details>", " qwlab-copy")
 
     def _keep(self) -> None:

@@ -248,10 +248,12 @@ class Chat(Task):
         drawn, pages = {}, []
         for turn in path:
             wanted = turn in path[-COLOURED_TURNS:] or turn.id in self._unfolded
-            key = turn.id, wanted and self.source.startswith((f"{turn.model},", f"{turn.model} ("))
+            own = self.source.startswith((f"{turn.model},", f"{turn.model} ("))
+            key = turn.id, wanted and own
             drawn[key] = self._drawn.get(key) or draw_turn(turn, self._engine.tokenizer if key[1] else None)
             versions = self.conversation.after(turn.parent)
-            pages.append(drawn[key] | {"version": versions.index(turn) + 1, "versions": len(versions)})
+            place = {"version": versions.index(turn) + 1, "versions": len(versions)}
+            pages.append(drawn[key] | place | {"other_model": None if own else turn.model})
         self._drawn = drawn
         return pages
 

@@ -70,7 +70,10 @@ class Inspector(Task):
         self._interrupt()
         if engine.folder != self._folder:
             self.off.clear()
+        if isinstance(prompt, list) and prompt == tokens[:reply_start] and engine.tokenizer.available:
+            prompt = engine.tokenizer.decode(prompt)  # which another model could read too
         self._given, self._folder = (prompt, reply and str(reply), options), engine.folder
+        self.grid, self.cell, self.comparison = {}, {}, {}
         self.tokens, self._reply_start, self.readings, self._plain = tokens, reply_start, None, {}
         self._position, self._layer = reply_start - 1, len(engine.runtime.spec.blocks) - 1
         return self.scroll(reply_start - COLUMNS // 3)
@@ -78,6 +81,7 @@ class Inspector(Task):
     def scroll(self, start: int) -> Self:
         """Put the token at this position in the first column, or as near it as the text allows."""
         self._require_text()
+        self.notice = {}
         start = max(min(whole("start", start, -(2**31)), len(self.tokens) - COLUMNS), 0)
         self._interrupt()
         self._first, self._position = start, min(max(self._position, start), start + COLUMNS - 1)
@@ -113,6 +117,11 @@ class Inspector(Task):
         elif kind == "reset":
             self._interrupt()
             self.off, self.comparison = set(), {}
+
+    def _engine_changed(self) -> None:
+        self.readings, self._plain = None, {}
+        if self.grid:
+            self._tell("This grid is from the engine that was closed. Click in it to ask the new one.")
 
     def _require_text(self) -> None:
         if not self.tokens:

@@ -22,6 +22,12 @@ STOPS: dict[str, list[Any]] = {
     "max_num_seqs": [*(2**n for n in range(9)), None],
     "safety_margin_gb": [0.5, 1, 2, 4],
 }
+MENUS = {
+    "quantize": ["none", "int8", "int4"],
+    "speculation": ["auto", "off", "mtp", "ngram"],
+    "expert_offload": ["auto", "on", "off"],
+    "kv_cache_dtype": ["auto", "fp8"],
+}
 # A plan's advice names these only if they are set, so only then do they get a control.
 STOPS_IF_SET: dict[str, list[Any]] = {
     "num_gpu_blocks": [*(4**n for n in range(4, 10)), None],
@@ -52,15 +58,14 @@ class Planner(Widget):
         choices = {name: getattr(config, name) for name in numbers}
         if config.model_is_default:
             choices["max_gpu_memory_gb"] = config.max_gpu_memory_gb or EXAMPLE_CARD_GB
-        choices |= {"model_path": models[0], "quantize": config.quantize or "none", "speculation": config.speculation}
+        choices |= {"model_path": models[0]} | {name: getattr(config, name) or "none" for name in MENUS}
         self.plan: MemoryPlan | None = None
         super().__init__()
         self.choices = choices  # its plan says how many cards are meant, if no number is set
         ranks = self.plan.ranks if self.plan else config.tensor_parallel_size or 1
         self.choices = choices = choices | {"tensor_parallel_size": ranks}
         stops = {name: sorted({*numbers[name], choices[name]}, key=lambda n: (n is None, n)) for name in numbers}
-        menus = {"quantize": ["none", "int8", "int4"], "speculation": ["auto", "off", "mtp", "ngram"]}
-        self.stops = stops | menus | {"model_path": models}
+        self.stops = stops | MENUS | {"model_path": models}
 
     @traitlets.observe("choices")
     def _plan(self, _change: object) -> None:

@@ -60,18 +60,23 @@ class Profiler(Task):
         self.runs = [_drawable(profile) for profile in self.profiles]
 
     def use(self, text: str | None = None, *, file: Path | str | None = None) -> Self:
-        """Take the prompts from a text or a file, and tick its whole length. With neither, they are random again."""
+        """Take the prompts from a text or a file. With neither, they are random again."""
         if text is not None and file is not None:
             raise RequestError("Give text or file, not both.")
         if file is not None:
+            if not str(file):
+                raise RequestError("Name a file, or choose other prompts.")
             text = read_text(file, RequestError)
         longest = self.engine.runtime.plan.max_sequence_length - NEW_TOKENS
         if text is None:
-            self.prompt, self.lengths = {"kind": "random"}, [length for length in LENGTHS[:2] if length <= longest]
+            self.prompt = {"kind": "random"}
+            self.lengths = self.lengths or [length for length in LENGTHS[:2] if length <= longest]
         else:
             tokens = len(text_ids(self.engine, text))
             kind, name = ("text", "your text") if file is None else ("file", Path(file).name)
-            self.prompt, self.lengths = {"kind": kind, "name": name, "tokens": tokens}, [min(tokens, longest)]
+            self.prompt = {"kind": kind, "name": name, "tokens": tokens}
+            # Those that were ticked stay, so that the next run can be set beside the last.
+            self.lengths = [length for length in self.lengths if length <= tokens] or [min(tokens, longest)]
         self._text = text
         self._offer()
         return self
@@ -165,7 +170,7 @@ class Profiler(Task):
 def _drawable(profile: ContextProfile) -> dict[str, Any]:
     step = max(chunk["tokens"] for chunk in profile.chunks) if profile.chunks else 0
     run = {
-        "name": f"{profile.conditions.model}, {profile.prompt}, steps of {step:,}",
+        "name": f"{profile.prompt}, steps of {step:,}, {profile.conditions.model}",
         "source": profile.conditions.line,
         "lengths": profile.lengths,
     }

@@ -46,6 +46,6 @@ function fileRow(model, kernel) {
   }
   const load = () => (name.value.trim() ? kernel.call({ type: "load", path: name.value.trim() }) : name.focus());
   follow(model, ["file"], () => (name.value = model.get("file") || "chat.json"));
-  const buttons = [el("button", { onclick: save }, "Save"), el("button", { onclick: load }, "Load")];
-  return el("div", { class: "row file" }, el("span", { class: "quiet" }, "With all its branches"), name, buttons);
+  const buttons = [el("button", { onclick: save, title: "With all branches, on the kernel's machine" }, "Save"), el("button", { onclick: load }, "Load")];
+  return el("div", { class: "row file" }, el("span", { class: "quiet" }, "File"), name, buttons);
 }

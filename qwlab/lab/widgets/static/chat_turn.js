@@ -80,6 +80,7 @@ function turnView(id, kernel) {
     answer.replaceChildren();
     count = 0;
     add({ ...turn, at: 0, blocks_at: 0 });
+    if (turn.other_model) status.prepend(`By ${turn.other_model}. `);
     const button = (label, onclick, more) => link(label, onclick, { disabled: busy, ...more });
     const versions = [
       button("‹", () => act("switch", { step: -1 }), { "aria-label": "Previous branch" }),
@@ -90,11 +91,11 @@ function turnView(id, kernel) {
     if (turn.busy) return;
     fill(actions, {}, [
       turn.versions > 1 && versions,
-      turn.plain && button("Show tokens", () => act("tokens"), { class: "link unfold" }),
+      turn.plain && !turn.other_model && button("Show tokens", () => act("tokens"), { class: "link unfold" }),
       copyButton(() => answer.textContent),
       button("Edit", edit),
       button("Regenerate", () => act("regenerate")),
-      inspectable && button("Inspect", () => act("inspect")),
+      inspectable && !turn.other_model && button("Inspect", () => act("inspect")),
       button("Remove", () => act("remove")),
     ]);
   }
@@ -141,7 +142,8 @@ function alternatives(root) {
     node.replaceChildren(el("div", { class: "steps" }, columns), ...(open ? own : []));
     node.className = open ? "tip open" : "tip";
     [node.hidden, node.style.left] = [false, 0];
-    const [box, around] = [token.getClientRects()[0], root.getBoundingClientRect()];
+    const [box] = [...token.getClientRects()].sort((a, b) => b.width - a.width); // its space may end the line before
+    const around = root.getBoundingClientRect();
     const below = box.bottom + 4 + node.offsetHeight <= around.bottom || box.top - 4 - node.offsetHeight < around.top;
     node.style.left = `${Math.max(Math.min(box.left - around.left, around.width - node.offsetWidth - 8), 0)}px`;
     node.style.top = `${(below ? box.bottom + 4 : box.top - 4 - node.offsetHeight) - around.top}px`;

@@ -21,9 +21,12 @@ function panel(name, title, model, ...children) {
     children,
   );
   follow(model, ["source"], () => (source.textContent = model.get("source") ?? "Computed from the model's config.json, with no GPU"));
-  // The notebook's shortcuts are off in here, or typing would run them. Saving is handed on to it.
+  // The notebook's shortcuts are off in here, or typing would run them. Saving is handed on to it. JupyterLab still
+  // cancels what the browser does on Enter, so that is done here.
   node.onkeydown = (event) => {
-    const { key, code, keyCode, ctrlKey, metaKey, shiftKey } = event;
+    const { key, code, keyCode, ctrlKey, metaKey, shiftKey, target } = event;
+    if (key === "Enter" && target.matches("button, summary")) return event.preventDefault(), target.click();
+    if (key === "Enter" && target.matches("[type=number]")) return target.blur(), target.focus();
     if (key.toLowerCase() !== "s" || !(ctrlKey || metaKey)) return;
     event.preventDefault();
     node.parentNode.dispatchEvent(new KeyboardEvent("keydown", { key, code, keyCode, ctrlKey, metaKey, shiftKey, bubbles: true }));

@@ -42,7 +42,7 @@ function render({ model, el: host }) {
   const upper = el("div", { class: "stack" }, prose, el("div", { class: "row" }, back, slider, forward, position, length), lens);
   const lower = el("div", { class: "stack" }, title, cards, edits);
   const line = el("div", { class: "row" }, input, el("button", { class: "main", onclick: submit }, "Inspect"));
-  host.append(panel("inspector", "Inspector", model, line, kernel.node, upper, el("div", { class: "spread" }, key, working), lower));
+  host.append(panel("inspector", "Inspector", model, line, kernel.node, upper, key, working, lower));
 
   function drawGrid() {
     const shown = grid();
@@ -68,8 +68,8 @@ function render({ model, el: host }) {
     const [square, word] = [lens.querySelector(`[data-cell="${chosen.position},${chosen.layer}"]`), prose.querySelector(`[data-at="${chosen.position}"]`)];
     if (!square) return; // the grid has moved, and its cell is on the way
     [square, word].forEach((node) => node.classList.add("here"));
-    requestAnimationFrame(() => (reveal(lens, square, 38), reveal(prose, word)));
-    position.value = chosen.position;
+    requestAnimationFrame(() => (reveal(lens, square, 38, 70), reveal(prose, word, 20, 0, 24)));
+    if (document.activeElement !== position) position.value = chosen.position;
     const part = chosen.position < shown.reply_start ? "" : ", in the reply";
     title.textContent = `Layer ${chosen.layer}, reading “${visible(shown.read[chosen.position - shown.start])}” at ${whole(chosen.position)}${part}`;
     cards.replaceChildren(...cellCards(chosen, comparison().off ?? [], view, act));

@@ -3,12 +3,12 @@
 const card = (title, broad, ...children) => el("div", { class: broad ? "card broad" : "card" }, el("h6", {}, title), children);
 const row = (tag, attributes, label, share) => el(tag, { class: "choice", ...attributes }, el("span", {}, label), meter(share), el("span", {}, percent(share)));
 
-// Scrolls a box, but not the page, until a part of it shows below its first `above` pixels.
-function reveal(box, part, above = 0) {
+// Scrolls a box, but not the page, until a part of it shows with this many pixels around it.
+function reveal(box, part, above, left, below = 0) {
   if (!part) return;
   const [outer, inner] = [box.getBoundingClientRect(), part.getBoundingClientRect()];
-  box.scrollTop += Math.min(inner.top - outer.top - above - 2, 0) + Math.max(inner.bottom - outer.top - box.clientHeight + 2, 0);
-  box.scrollLeft += Math.min(inner.left - outer.left - (above ? 70 : 0), 0) + Math.max(inner.right - outer.left - box.clientWidth, 0);
+  box.scrollTop += Math.min(inner.top - outer.top - above - 2, 0) + Math.max(inner.bottom - outer.top - box.clientHeight + below + 2, 0);
+  box.scrollLeft += Math.min(inner.left - outer.left - left, 0) + Math.max(inner.right - outer.left - box.clientWidth, 0);
 }
 
 function overPicture({ src, start, columns, mass }, head, act) {
@@ -59,11 +59,14 @@ function cellCards(cell, off, view, act) {
     return { class: isOff ? `${base} off` : base, title: label, "aria-label": label, onclick: () => act("toggle", kind, cell.layer, index) };
   };
   const experts = cell.experts?.map(([expert, share]) => row("button", switches("expert", expert, "choice"), `expert ${expert}`, share));
-  const heads = cell.forgotten?.map((share, head) => row("button", switches("head", head, "choice"), `head ${head}`, share));
+  const heads = cell.forgotten?.map((share, head) =>
+    el("button", { ...switches("head", head, ""), style: `--mass: ${share ** 0.5}` }, el("span", { class: "quiet" }, head), percent(share)),
+  );
+  const hint = el("div", { class: "quiet" }, "Click one to switch it off.");
   return [
     card("The lens: if the model ended here", false, el("div", {}, cell.lens.map(([text, share]) => row("div", {}, visible(text), share)))),
-    experts && card("Experts picked. Click to switch one off.", false, el("div", {}, experts)),
-    heads && card("Share of the delta net's state forgotten. Click to switch a head off.", true, el("div", { class: "heads" }, heads)),
+    experts && card("Experts picked", false, el("div", {}, experts), hint),
+    heads && card("Share of the delta net's state forgotten, by head", true, el("div", { class: "heads" }, heads), hint.cloneNode(true)),
     cell.attention && attentionCard(cell.attention, switches, view, act),
   ].filter(Boolean);
 }
@@ -73,15 +76,16 @@ function comparisonCards({ off, before, plain, edited }, act) {
   let same = 0;
   while (same < a.length && a[same] === b[same]) same++;
   const said = (name, letters) =>
-    el("div", { class: `text said ${name}` }, el("span", { class: "quiet" }, before), edited == null ? " …" : [letters.slice(0, same).join(""), el("mark", {}, letters.slice(same).join(""))]);
+    el("div", { class: `text said ${name}` }, el("span", { class: "quiet" }, before.trimStart()), edited == null ? " …" : [letters.slice(0, same).join(""), el("mark", {}, letters.slice(same).join(""))]);
   const chips = off.map(([kind, layer, index]) => el("button", { title: "Switch it on again", onclick: () => act("toggle", kind, layer, index) }, `${kind} ${index} of layer ${layer} ×`));
   return [
     el("div", { class: "chips" }, el("h5", {}, "Switched off at every position:"), chips, link("Switch all on", () => act("reset"))),
     el(
       "div",
       { class: "cards" },
-      card("Unedited: the likeliest tokens from the chosen one on", false, said("plain", a)),
+      card("Unedited", false, said("plain", a)),
       card(edited != null && plain === edited ? "Edited: the same" : "Edited", false, said("edited", b)),
     ),
+    el("div", { class: "quiet" }, "The likeliest tokens after the chosen one. The grid above stays unedited."),
   ];
 }

@@ -38,6 +38,12 @@ function poolMap({ map, stride, devices }) {
   ];
 }
 
+function offloading({ host_bytes: host, expert_share: share, expert_hit_rate: hits }) {
+  if (!host) return [];
+  const hitRate = hits == null ? "No expert has been wanted yet." : [meter(hits), ` hit rate ${percent(hits)}`];
+  return [legend(`In host memory: ${size(host)} of weights`, [meter(share), ` ${percent(share)} of the experts fit their cache`], hitRate)];
+}
+
 function render({ model, el: host }) {
   const body = el("div", { class: "stack" });
   host.append(panel("memory", "Memory", model, body));
@@ -49,6 +55,7 @@ function render({ model, el: host }) {
     const devices = frame.devices.flatMap((device) => [
       el("h5", {}, `${device.device}: ${size(device.parts.reduce((sum, part) => sum + part[2], 0))} set aside`),
       ...budgetBar(device),
+      ...offloading(device),
     ]);
     const heading = el("h5", {}, `Pool of ${whole(frame.devices[0].pages)} pages `, el("span", { class: "quiet" }, queue));
     body.replaceChildren(...devices, heading, ...history(frame, width), ...poolMap(frame));

@@ -1,3 +1,11 @@
+const MENUS = {
+  model_path: "Model",
+  quantize: "Quantise at load",
+  speculation: "Speculation",
+  expert_offload: "Offload experts",
+  kv_cache_dtype: "KV pages",
+};
+
 function render({ model, el: host }) {
   const [stops, inputs] = [model.get("stops"), {}];
   const set = (name, value) => choose(model, "choices", name, value);
@@ -24,7 +32,7 @@ function render({ model, el: host }) {
       "planner",
       "Will it fit?",
       model,
-      el("div", { class: "controls" }, menu("model_path", "Model"), menu("quantize", "Quantise at load"), menu("speculation", "Speculation")),
+      el("div", { class: "controls" }, Object.entries(MENUS).map(([name, label]) => menu(name, label))),
       el(
         "div",
         { class: "sliders" },

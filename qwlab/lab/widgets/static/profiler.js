@@ -1,13 +1,9 @@
 const duration = (seconds) => (seconds >= 1 ? `${number(seconds)} s` : `${number(1000 * seconds)} ms`);
 const AXES = { xLabel: "position in the prompt", yLabel: "ms per 1,000 tokens" };
 
+const tableRow = (tag, cells) => el("tr", {}, cells.map((cell) => el(tag, {}, cell)));
 const table = (names, rows) =>
-  el(
-    "table",
-    {},
-    el("tr", {}, names.map((name) => el("th", {}, name))),
-    rows.map((row) => el("tr", {}, row.map((cell) => el("td", {}, cell)))),
-  );
+  el("div", { class: "table" }, el("table", {}, tableRow("th", names), rows.map((row) => tableRow("td", row))));
 
 function liveChunks({ chunks = [], of = 1 }, width) {
   const costs = chunks.map(([, tokens, ms]) => (1000 * ms) / tokens);
@@ -79,22 +75,25 @@ function byOp(runs) {
 }
 
 function promptChooser(model, kernel) {
-  const use = (given) => kernel.call({ type: "use", ...given });
-  const submit = () => use(kind.value === "text" ? { text: text.value } : { file: file.value.trim() });
+  let typed = false; // since the kernel last took a prompt
+  const use = async (given) => !(typed = !(await kernel.call({ type: "use", ...given })).ok);
+  const submit = () => use({ text: { text: text.value }, file: { file: file.value.trim() } }[kind.value]);
   const text = textBox({ "aria-label": "Text", placeholder: "Paste a text" }, submit);
   const file = el("input", { type: "text", "aria-label": "File", placeholder: "A path on the kernel's machine", onkeydown: (event) => event.key === "Enter" && submit() });
   const [button, chosen] = [el("button", { onclick: submit }, "Use"), el("span", { class: "quiet" })];
   const kinds = Object.entries({ random: "Random tokens", text: "Your text", file: "A file" });
   const kind = el("select", { "aria-label": "Prompts" }, kinds.map(([value, label]) => el("option", { value }, label)));
   const arrange = () => ([text.hidden, file.hidden, button.hidden] = [kind.value !== "text", kind.value !== "file", kind.value === "random"]);
-  kind.onchange = () => (arrange(), kind.value === "random" && use({}));
+  kind.onchange = () => (arrange(), kind.value === "random" && submit());
+  text.oninput = file.oninput = () => (typed = true);
   follow(model, ["prompt"], () => {
     const prompt = model.get("prompt");
     kind.value = prompt.kind;
     chosen.textContent = prompt.tokens ? `Using ${prompt.name}: ${whole(prompt.tokens)} tokens` : "";
     arrange();
   });
-  return el("div", { class: "controls" }, kind, text, file, button, chosen);
+  const settle = async () => (typed || kind.value !== model.get("prompt").kind ? submit() : true);
+  return { node: el("div", { class: "controls" }, kind, text, file, button, chosen), settle };
 }
 
 function runChooser(model, kernel, redraw) {
@@ -123,12 +122,13 @@ function runChooser(model, kernel, redraw) {
 
 function render({ model, el: host }) {
   const kernel = connect(model);
-  const run = el("button", { class: "main", onclick: () => kernel.call({ type: "run" }) }, "Run");
+  const prompt = promptChooser(model, kernel);
+  const run = el("button", { class: "main", onclick: async () => (await prompt.settle()) && kernel.call({ type: "run" }) }, "Run");
   const stop = el("button", { onclick: () => kernel.call({ type: "stop" }) }, "Stop");
   const [bar, status, body] = [el("progress"), el("span", { role: "status" }), el("div", { class: "stack" })];
   const [choices, runs] = [el("div", { class: "controls" }), runChooser(model, kernel, () => draw())];
   const line = el("div", { class: "row" }, run, stop, el("div", { class: "status quiet" }, bar, status));
-  host.append(panel("profiler", "Long-context profiler", model, promptChooser(model, kernel), choices, line, kernel.node, runs.node, body));
+  host.append(panel("profiler", "Long-context profiler", model, prompt.node, choices, line, kernel.node, runs.node, body));
 
   function tick(length, on) {
     model.set("lengths", [...model.get("lengths").filter((other) => other !== length), ...(on ? [length] : [])]);
