@@ -12,7 +12,8 @@ from tests.support.clone import copy_clone
 from tests.support.paths import ROOT
 
 FOLDER = ROOT / "notebooks"
-SLOW = ("swap_each(", "run_check(", "compare_drafts(", "find_fact(")  # they keep no state, so they run only once
+# Cells with these calls are slow and keep no state, so they run only once.
+SLOW = re.compile(r"(swap_each|run_check|compare_drafts|compare_experts|find_fact|sweep_steering|sweep_patching)\(")
 each_notebook = pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
 
 
@@ -50,7 +51,7 @@ def test_a_notebook_runs_with_each_cell_twice_and_then_its_suggestions(path, tin
     saved, originals, cells = figures(notebook), notebook.cells, []
     for cell in originals:
         cells.append(cell)
-        if cell.cell_type == "code" and not any(name in cell.source for name in SLOW):
+        if cell.cell_type == "code" and not SLOW.search(cell.source):
             cells.append(nbformat.v4.new_code_cell(cell.source))
     if path.stem == "07_kernels" and not torch.cuda.is_available():  # after its settings, which turn the interpreter on
         cells.insert(2, nbformat.v4.new_code_cell(Path(interpreter.__file__).read_text() + "hasten_interpreter()"))
