@@ -68,6 +68,10 @@ class ImageReader:
     paths: bool = True  # whether a part may name a file
     recall: Any = field(default_factory=lambda: lru_cache(REMEMBERED)(_decode))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A tokenizer holds one, and is pickled without the images that it remembers."""
+        return ImageReader, (self.spec, self.absent, self.longest, self.paths)
+
     def read(self, parts: Sequence[ImagePart]) -> list[Image | None]:
         """Each starts at 0. None stands for one that is left out."""
         if not (spec := self.spec):

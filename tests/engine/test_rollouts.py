@@ -68,7 +68,7 @@ def test_an_adapter_is_copied_from_a_peft_model_and_replaced_as_it_trains(start,
     model.set_adapter("other")
     with pytest.raises(CheckpointError, match="PeftModel's config.*DoRA"):
         engine.add_adapter("policy", model)
-    with pytest.raises(RequestError, match="a hub id or a PeftModel"):
+    with pytest.raises(RequestError, match="folder, hub id or PeftModel"):
         engine.add_adapter("policy", model.get_base_model())
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from qwlab.lab.tiny import make_tiny
 from qwlab.server.protocol import log_once
-from tests.server.helpers import TEMPLATE, VOCAB, anthropic_of, client_of, open_scripted
+from tests.server.helpers import TEMPLATE, VOCAB, anthropic_of, client_of, open_scripted, until
 from tests.support.agents import make_agentic, templates
 from tests.support.engines import HYBRID, assert_idle
 
@@ -43,6 +43,7 @@ def serve(folder, caplog):
         each.claude.close()
         each.server.close()
         if each.engine.status().state == "ready":
+            until(lambda each=each: not each.engine.status().running)  # an abort waits for the step under way
             assert_idle(each.engine)
         each.engine.close()
     assert [record.getMessage() for record in caplog.get_records("call") if record.levelno >= logging.ERROR] == []
