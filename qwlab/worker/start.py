@@ -6,13 +6,15 @@ from pathlib import Path
 from qwlab.config import Config
 from qwlab.errors import BudgetError
 from qwlab.loader.metadata import Metadata
-from qwlab.memory import CONTEXT_BYTES
+from qwlab.memory import CONTEXT_BYTES, describe_offload
 from qwlab.report import GIB
 from qwlab.worker.device import free_bytes, free_host_bytes, release_memory, shares_host_memory
 from qwlab.worker.load import load_worker
 from qwlab.worker.protocol import Worker
 from qwlab.worker.ranks.placement import place, plan_ahead, settle
 from qwlab.worker.remedies import advised_plan
+
+log = logging.getLogger("qwlab")
 
 HOST_RESERVE_BYTES = 2 * GIB  # for a rank's staging buffers, compilers and CUDA's own needs
 
@@ -22,8 +24,14 @@ def settle_here(config: Config, metadata: Metadata, ranks: int, free: int | None
     choice = settle(config, metadata, ranks, free)
     if choice[0].expert_offload != "on" or free is None:
         return choice
-    needed, available = ranks * (plan_ahead(*choice, ranks, free).host_bytes + HOST_RESERVE_BYTES), free_host_bytes()
+    plan = plan_ahead(*choice, ranks, free)
+    needed, available = ranks * (plan.host_bytes + HOST_RESERVE_BYTES), free_host_bytes()
     if needed <= available:
+        if config.expert_offload == "auto" and plan.fits:
+            log.warning(
+                "Offloading experts, which is slower, to make room for %s tokens. %s EXPERT_OFFLOAD=on hides this.",
+                *(f"{plan.max_sequence_length:,}", describe_offload(plan.host_bytes, plan.expert_share)),
+            )
         return choice
     problem = f"Offloading experts needs {needed / GIB:.1f} GiB of host memory, and {available / GIB:.1f} is available."
     if config.expert_offload == "on":
@@ -31,9 +39,7 @@ def settle_here(config: Config, metadata: Metadata, ranks: int, free: int | None
     choice = settle(config.replace(expert_offload="off"), metadata, ranks, free)
     if not (plan := advised_plan(config.replace(expert_offload="off"), metadata, ranks, free)).fits:
         raise BudgetError(f"{problem} Without offloading:\n{plan!r}")
-    logging.getLogger("qwlab").warning(
-        "%s Without it, sequences have up to %s tokens.", problem, f"{plan.max_sequence_length:,}"
-    )
+    log.warning("%s Without it, sequences have up to %s tokens.", problem, f"{plan.max_sequence_length:,}")
     return choice
 
 

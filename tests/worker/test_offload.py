@@ -129,6 +129,14 @@ def test_too_little_host_memory_is_an_error_unless_the_model_fits_without(monkey
             settled(gib, **settings)
 
 
+@pytest.mark.parametrize(("gib", "offload", "told"), [(16, "auto", True), (16, "on", False), (48, "auto", False)])
+def test_offloading_that_was_not_asked_for_is_announced(monkeypatch, caplog, gib, offload, told):
+    monkeypatch.setattr(starting, "free_host_bytes", lambda: 100 * GIB)
+    config = Config(env_file=False, device="cuda", max_gpu_memory_gb=gib, expert_offload=offload)
+    starting.settle_here(config, HEADLINE, 1, 80 * GIB)
+    assert ("slower, to make room for 32,768 tokens" in caplog.text) == bool(caplog.text) == told
+
+
 def test_a_containers_limit_counts_and_its_page_cache_does_not(monkeypatch, tmp_path):
     monkeypatch.setattr(device, "CONTROL_GROUP", tmp_path)
     (tmp_path / "memory.stat").write_text("anon 100\nfile 800\nshmem 50\n")
