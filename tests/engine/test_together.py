@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import shutil
 from collections import Counter
 from functools import cache
 from itertools import islice
@@ -12,28 +13,35 @@ import numpy as np
 import pytest
 import torch
 
-from qwlab import MaskExperts, Probe, Steer
+from qwlab import Ablate, MaskExperts, Probe, Project, Steer
 from qwlab.lab.random_adapter import write_random_adapter
-from qwlab.lab.tiny import FAMILIES, Gptq, make_tiny, read_tensors, write_tensors
+from qwlab.lab.tiny import FAMILIES, Gptq, make_tiny, read_tensors, write_tensors, write_tokenizer
 from tests.support.paths import FIXTURES
+from tests.support.pictures import ask, make_seeing, picture
 from tests.worker.ranks.conftest import running, start  # noqa: F401
 
 # isort: split
 from tests.loader.formats.test_fp8 import make_pair
-from tests.support.engines import GREEDY, assert_idle, ids, loop_of, open_engine, pretend_graphs, user
+from tests.support.engines import GREEDY, VOCAB, assert_idle, ids, loop_of, open_engine, pretend_graphs, user
 
 GGUF = FIXTURES / "llama_cpp"
-SEED, DRAWS, LONGEST = 2, 12, 64
+SEED, DRAWS, LONGEST = 103, 20, 64
+# Forms that come in one family only: files that the real quantisers wrote, and a model that sees.
+WRITTEN = {"awq": "qwen3", "auto_round": "qwen3_5_moe", "compressed_nvfp4": "qwen3_5", "modelopt_mixed": "qwen3_5_moe"}
+FIXED = WRITTEN | {"images": "qwen3_5"}
 # The features, and how often each of their values comes up.
 DECKS = {
     "family": [*FAMILIES, "qwen3_5_moe", "qwen3_5"],
-    "form": ["plain", "gptq", "gguf", "int4", "fp8", "int8"],
+    "form": ["plain", "gptq", "gguf", "int4", "fp8", "int8", "images", *FIXED],
     "ranks": [1, 1, 1, 1, 2],
     "chunk": [4, 5, 13, 32, 512],
     "cache": [True, True, True, False],
     "speculation": ["off", "ngram", "mtp", "mtp"],  # a checkpoint with no draft head gets ngram
     "adapter": [True, True, False],
     "pressure": [True, True, False],  # a pool that holds one longest sequence, or eight
+    "offload": [True, False],  # where there are experts
+    "pages": ["auto", "auto", "fp8"],  # lossy, so the plain run has them too
+    "saved": [True, False],  # where there is a prefix cache
 }
 AGAIN = {"max_new_tokens": 2, "probes": None, "steer": None, "prompt_logprobs": False}  # may read the cache
 
@@ -50,6 +58,19 @@ def add_draft_head(folder):
     (folder / "config.json").write_text(json.dumps(config | {"mtp_num_hidden_layers": 1}))
 
 
+def with_text(source, folder):
+    """A copy with a tokenizer, and a vocabulary that holds it."""
+    tensors, config = read_tensors(source), json.loads((source / "config.json").read_bytes())
+    generator = torch.Generator().manual_seed(0)
+    for name, old in tensors.items():
+        if name.endswith(("embed_tokens.weight", "lm_head.weight")):
+            tensors[name] = torch.randn(VOCAB, old.shape[1], generator=generator).to(old.dtype) * old.std()
+    write_tensors(shutil.copytree(source, folder), tensors)
+    (folder / "config.json").write_text(json.dumps(config | {"vocab_size": VOCAB}))
+    write_tokenizer(folder)
+    return folder
+
+
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
     @cache
@@ -60,11 +81,15 @@ def checkpoint(tmp_path_factory):
         fields |= {"layer_types": ["linear_attention", "full_attention"]} if hybrid else {}
         if form == "gguf":
             path = GGUF / f"{family.replace('_', '')}.gguf"
+        elif form == "images":
+            path = make_seeing(root / "model")
+        elif form in WRITTEN:
+            path = with_text(FIXTURES / "quantisers" / form, root / "model")
         elif form == "fp8":
             path = make_pair(root, family, (32, 32), **fields)[0]
         else:
             path = make_tiny(root / "model", family, gptq=Gptq(targets="all") if form == "gptq" else None, **fields)
-        if hybrid and form != "gguf":
+        if hybrid and form not in ("gguf", *FIXED):
             add_draft_head(path)
         return path, write_random_adapter(root / "adapter", path, 4)
 
@@ -80,7 +105,10 @@ def deal(seed, count):
         for hand in zip(*decks, strict=True)
     ]
     for mix in mixes:
-        if mix.speculation == "mtp" and (mix.form == "gguf" or not mix.family.startswith("qwen3_5")):
+        mix.family = FIXED.get(mix.form, mix.family)
+        mix.offload &= mix.family.endswith(("moe", "next"))
+        mix.saved &= mix.cache
+        if mix.speculation == "mtp" and (mix.form in ("gguf", *WRITTEN) or not mix.family.startswith("qwen3_5")):
             mix.speculation = "ngram"
         if mix.form == "gguf" and mix.family.endswith(("moe", "next")):
             mix.ranks = 1  # those files' experts are one group wide, and splitting them is refused
@@ -99,6 +127,7 @@ def draw_settings(draw, mix):
         "max_snapshots": draw.choice([1, 8]),
         "speculation": mix.speculation,
         "draft_vocab_size": draw.choice([122, 10**6]),
+        "expert_offload": "on" if mix.offload else "off",
         "overlap": draw.random() < 0.7,
     }
 
@@ -126,12 +155,14 @@ def draw_item(draw, engine):
         {"probes": Probe("hidden", -1, slice(-1, len(item["prompt"]) + 3))},
         {"json_schema": {"enum": ["xyxyx", "yzzy"]}, "ignore_eos": False},
         {"prompt": ids(LONGEST - draw.randint(2, 9))},  # ends at MAX_SEQUENCE_LENGTH
+        {"steer": Ablate("mixer", 0, positions=-1)},
+        {"steer": Project(0, [draw.gauss(0, 1) for _ in range(engine.model.spec.hidden_size)], positions="reply")},
     ]
-    return item | {"max_new_tokens": draw.randint(8, 22)} | (draw.choice(extras) if draw.random() < 0.4 else {})
+    return item | {"max_new_tokens": draw.randint(8, 22)} | (draw.choice(extras) if draw.random() < 0.5 else {})
 
 
-def work(engine, seed):
-    """A batch, more of its prompts, a session, and a fork that goes on after a stop string."""
+def work(engine, seed, file=None):
+    """A batch, more of its prompts, a session, a fork that goes on after a stop string, and a cache from a file."""
     draw = random.Random(seed)
     items = [draw_item(draw, engine) for _ in range(4)]
     replies = engine.batch(items, logprobs=0, progress=False)
@@ -145,6 +176,17 @@ def work(engine, seed):
     for _ in range(2):
         replies.append(engine.chat(messages, session_id=0, max_new_tokens=7, logprobs=0, **options))
         messages += [{"role": "assistant", "content": replies[-1].text}, user("b")]
+
+    if engine.status().image_input:
+        chats = [[ask(picture(64, 96, n // 2), "ab"[n % 2])] for n in range(4)]
+        replies += engine.batch(chats, max_new_tokens=6, logprobs=0, progress=False, **draw_options(draw, engine))
+
+    if file:
+        engine.save_cache(ids(40, 5), file)
+        engine.clear_cache()
+        engine.load_cache(file)
+    replies.append(engine.complete(ids(42, 5), max_new_tokens=3, logprobs=0, **GREEDY))
+    assert bool(replies[-1].cached_tokens) == bool(file)
 
     parent, options = engine.create_sequence(ids(7)), draw_options(draw, engine)
     stream = engine.generate(parent, 14, **options)
@@ -169,11 +211,11 @@ def assert_alike(got, wanted):
         np.testing.assert_allclose(got.probes["hidden"].values, wanted.probes["hidden"].values, rtol=0, atol=1e-4)
 
 
-def compare(mix, checkpoint, start_ranks):
+def compare(mix, checkpoint, start_ranks, file):
     """Returns what happened in the run."""
     draw, quantize = random.Random(mix.seed), mix.form if mix.form.startswith("int") else None
     path, adapter = checkpoint(mix.family, "plain" if quantize else mix.form)
-    model = {"quantize": quantize, "max_sequence_length": LONGEST}
+    model = {"quantize": quantize, "max_sequence_length": LONGEST, "kv_cache_dtype": mix.pages}
     settings, padded = draw_settings(draw, mix), draw.random() < 0.7
     print(mix, settings, f"{padded=}")
 
@@ -191,7 +233,7 @@ def compare(mix, checkpoint, start_ranks):
         for pool in *(pools := loop_of(engine).worker.pools).pages, *pools.slots:
             pool.fill_(math.nan)
         replayed = pretend_graphs(engine) if padded else []
-    replies, tokens = work(engine, mix.seed)
+    replies, tokens = work(engine, mix.seed, file if mix.saved else None)
     for got, wanted in zip(replies, wanted_replies, strict=True):
         assert_alike(got, wanted)
     assert tokens == wanted_tokens
@@ -204,7 +246,9 @@ def compare(mix, checkpoint, start_ranks):
     hits = sum(reply.cached_tokens > 0 for reply in replies[:8])  # the rest are a session's, which need no prefix cache
     events = {"hit": hits, "preemption": engine.trace.count("preempt"), "accepted draft": accepted}
     settings = {"on two ranks": mix.ranks > 1, "with a recurrent state": mix.family.startswith("qwen3_5")}
-    settings |= {"beside an adapter": mix.adapter, "on quantised weights": mix.form != "plain"}
+    settings |= {"beside an adapter": mix.adapter, "on quantised weights": mix.form not in ("plain", "images")}
+    settings |= {"with offloaded experts": mix.offload, "on FP8 pages": mix.pages == "fp8"}
+    settings |= {"beside images": mix.form == "images", "beside a saved cache": mix.saved}
     return Counter(
         {f"{event} {where}": count * holds for event, count in events.items() for where, holds in settings.items()}
         | {f"accepted {kind} draft": accepted * (mix.speculation == kind) for kind in ("ngram", "mtp")}
@@ -218,9 +262,9 @@ def compare(mix, checkpoint, start_ranks):
     )
 
 
-def test_any_mix_of_features_gives_the_plain_tokens(checkpoint, start):  # noqa: F811
+def test_any_mix_of_features_gives_the_plain_tokens(checkpoint, start, tmp_path):  # noqa: F811
     mixes, seen = deal(SEED, DRAWS), Counter()
     assert {name: {getattr(mix, name) for mix in mixes} for name in DECKS} == {n: set(d) for n, d in DECKS.items()}
     for mix in mixes:
-        seen.update(compare(mix, checkpoint, start))
+        seen.update(compare(mix, checkpoint, start, tmp_path / "cache"))
     assert [kind for kind, count in seen.items() if not count] == [], seen
