@@ -15,7 +15,7 @@ from qwlab.errors import (
 )
 from qwlab.probes import Ablate, MaskExperts, Patch, Probe, Project, Reading, Readings, Steer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Ablate",
     "BudgetError",
