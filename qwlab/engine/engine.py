@@ -43,7 +43,8 @@ class InferenceEngine:
         require_config(self.config)
         self.trace = Trace()
         self.folder: Path | None = None  # of the model, once it is loaded
-        self._name, self._closed, self._loading = self.config.model_path, False, threading.Lock()
+        self._name, self._closes = self.config.model_path, 0
+        self._loading = threading.RLock()  # a signal handler may call close() in the thread that holds it
         self._ids = itertools.count()  # never starts again, so an id from before close() stays unknown
         self._runtime: Runtime | None = None
         self._tokenizer: Tokenizer | None = None
@@ -52,22 +53,30 @@ class InferenceEngine:
 
     def initialize(self) -> Self:
         """Load the model and set its memory aside. A ready engine does nothing; a closed one loads again."""
+        closes = self._closes
         with self._loading:
             if self._runtime is None:
                 require_config(self.config)
                 runtime = Runtime(copy.copy(self.config), self.trace, self._ids)
                 self._name, self.folder, self._tokenizer = runtime.name, runtime.folder, runtime.tokenizer
-                self._runtime, self._sequences, self._closed = runtime, {}, False
+                self._runtime, self._sequences = runtime, {}
+                if self._closes != closes:  # asked last, so that any later close() finds the runtime
+                    self._runtime = None
+                    runtime.close()
+                    raise EngineError("The engine was closed while it was loading.")
         return self
 
     def close(self) -> None:
         """Give back all memory but the CUDA context. Completions, the trace and the tokenizer stay usable.
 
-        From a hook or a signal handler that interrupts a step, it takes effect when the step has ended.
+        From a hook or a signal handler that interrupts a step, it takes effect when the step has ended. If another
+        thread is in `initialize`, it waits for the load to end, and that call raises.
         """
-        runtime, self._runtime, self._closed = self._runtime, None, True
+        self._closes += 1
+        runtime, self._runtime = self._runtime, None
         if runtime is None:
-            return
+            with self._loading:
+                return
 
         def close_all() -> None:
             while self._servers:
@@ -91,7 +100,7 @@ class InferenceEngine:
         """The loaded parts, for tools such as the server and `qwlab.lab`. Its members may change between releases."""
         if (runtime := self._runtime) is not None:
             return runtime
-        if self._closed:
+        if self._closes:
             raise EngineError("The engine is closed. Call initialize() to load it again.")
         raise EngineError("The engine is not ready. Call initialize().")
 
@@ -283,7 +292,7 @@ class InferenceEngine:
 
     @property
     def _state(self) -> str:
-        return "ready" if self._runtime else "closed" if self._closed else "new"
+        return "ready" if self._runtime else "closed" if self._closes else "new"
 
     @contextmanager
     def _guarded(self) -> Iterator[Runtime]:

@@ -76,7 +76,7 @@ class Loop:
         self.scheduler.cache.clear()
 
     def step(self) -> None:
-        if self.scheduler.waiting:
+        if self.scheduler.waiting or self.worker.plan.host:  # running sequences read copies of offloaded experts
             self.notice_weight_edits()
         step, runs, eager = self._schedule()
         previous, self._flight = self._flight, None
@@ -221,7 +221,8 @@ class Loop:
             cache.advance(sequence.cache, end)
             if end == run.prompt_end:
                 self._release_followers(run)
-                sequence.cache.private |= self.worker.plan.invariant  # decoding gives other bits than a prefill
+                if row.sample and self.worker.plan.invariant:  # decoding gives other bits than a prefill
+                    sequence.cache.private = True
         if run.recorder:
             run.recorder.add(outcome.readings, end)
         if outcome.target_logprobs:

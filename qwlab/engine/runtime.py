@@ -10,6 +10,7 @@ from qwlab.engine.adapters import Adapters
 from qwlab.engine.driver import Driver
 from qwlab.engine.encoders import Encoders
 from qwlab.engine.guard import Guard
+from qwlab.engine.identity import Identity
 from qwlab.engine.loop import Loop
 from qwlab.engine.planning import find_model
 from qwlab.engine.reply.completion import Reply, text_stream
@@ -20,7 +21,6 @@ from qwlab.engine.request.parser import Request, RequestParser, chat_ids
 from qwlab.engine.sequence import Run, Sequence
 from qwlab.engine.sessions import Sessions
 from qwlab.engine.trace import Trace
-from qwlab.errors import QwlabError
 from qwlab.text.images import ImageReader
 
 _NO_ROOM = "The vision tower was not loaded, since text would have lost length or speed to it. Set IMAGE_INPUT=on."
@@ -55,12 +55,7 @@ class Runtime:
         reader = self._reader = ImageReader(self.spec.vision, absent, self.plan.max_sequence_length)
         self.tokenizer.apply_chat_template = partial(chat_ids, self.tokenizer, reader)
         self.parser = RequestParser(self.tokenizer, self.defaults, self.spec, self.plan, self.adapters, model, reader)
-        # A saved cache belongs to the checkpoint as it was loaded.
-        paths = [self.folder] if self.folder.is_file() else sorted(self.folder.glob("[!.]*.safetensors"))
-        self.written_at = {path: path.stat().st_mtime_ns for path in paths if path.is_file()}
-        paths = list(metadata.tower.paths) if self.spec.vision and self.folder.is_file() else []
-        self.mmproj_written_at = {path: path.stat().st_mtime_ns for path in paths}
-        self.first_weight_edits = self.worker.weight_edits()
+        self.identity = Identity(self.name, self.folder, metadata, self.worker)
 
     def close(self) -> None:
         with self.guard.hold():
@@ -140,7 +135,7 @@ class Runtime:
         try:
             run.adapter = self.adapters.find(run.options.adapter)
             self.encoders.load(run)
-        except QwlabError as error:  # the adapter was removed after the request was parsed, or an encoder does not fit
+        except Exception as error:  # Its adapter has gone, or an encoder failed to load. This may be another's thread.
             return self.loop.fail(run, error)
         self.loop.start(run, after)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from qwlab.cache import file as cache_file
-from qwlab.cache.key import CacheKey, digest_of
+from qwlab.cache.key import CacheKey
 from qwlab.cache.layout import CacheLayout
 from qwlab.cache.manager import CacheEntry
 from qwlab.cache.prefix import saved_lengths
@@ -19,7 +19,6 @@ from qwlab.errors import BudgetError, EngineError, RequestError
 from qwlab.step import Step
 
 OPTIONS = ("adapter", *PROMPT_OPTIONS)
-SAMPLES, SAMPLE_BYTES = 2048, 256  # of each file of weights: hashing them whole would take longer than a prefill
 PIECE_TOKENS = 16_384  # of one layer, which are on their way to the file at once
 ATTEMPTS = 3  # other callers' requests may evict what has just been read
 
@@ -41,7 +40,8 @@ class SavedCaches:
         tokens, adapter = request.tokens, runtime.adapters.find(request.options.adapter)
         states = saved_lengths(len(tokens), request.marks, layout.page_size) if layout.slot_bytes else []
         length = max(states, default=0) if layout.slot_bytes else len(tokens) // layout.page_size * layout.page_size
-        identity = self._identity() | {"adapter": adapter.identity.hex(), "adapter name": request.options.adapter or ""}
+        identity = runtime.identity.describe()
+        identity |= {"adapter": adapter.identity.hex(), "adapter name": request.options.adapter or ""}
         contents = cache_file.Contents(identity, tokens, length * (length > 1), layout.pages["keys"].layers, states)
         contents = contents._replace(images=request.options.changes)
         held: list[Any] = [array("i", tokens)]
@@ -72,18 +72,8 @@ class SavedCaches:
     def load(self, path: Any) -> list[int]:
         runtime, path = self._runtime, self._check(path)
         contents, well_shaped = cache_file.read(path, self._layout)
-        theirs, ours = contents.identity, self._identity()
-        if theirs.get("weights") != ours["weights"]:
-            raise RequestError(f"{path} was saved from another model, {theirs.get('model')!r:.200}, or other weights.")
-        if theirs.get("positions") != ours["positions"]:
-            raise RequestError(f"{path} was saved with another YARN_FACTOR, or another config.json.")
-        if contents.images and theirs.get("tower") != ours["tower"]:
-            raise RequestError(f"{path} has images, and this engine has not loaded the vision tower that read them.")
-        for name in ("DTYPE", "KV_CACHE_DTYPE", "QUANTIZE", *["BATCH_INVARIANT"][: runtime.plan.invariant]):
-            if theirs.get(name) != ours[name]:
-                raise RequestError(
-                    f"{path} was saved with {name}={theirs.get(name)}, and this engine has {ours[name]}."
-                )
+        theirs = contents.identity
+        runtime.identity.check(path, theirs, has_images=bool(contents.images))
         adapters = {each.identity.hex(): each.identity for each in runtime.adapters.loaded.values()} | {"": b""}
         if (adapter := adapters.get(str(theirs.get("adapter")))) is None:
             raise RequestError(f"{path} was saved with the adapter {theirs.get('adapter name')!r:.80}. Add it first.")
@@ -158,7 +148,7 @@ class SavedCaches:
         loop = self._runtime.loop
         if loop.closed:
             raise EngineError("The engine was closed during this request.")
-        if loop.hooks() or loop.worker.weight_edits() != self._runtime.first_weight_edits:
+        if loop.hooks() or loop.worker.weight_edits() != self._runtime.identity.weight_edits:
             raise RequestError("Saved caches belong to the checkpoint, and this model has hooks or edited weights.")
         loop.drain()
         return CacheKey(loop.scheduler.weights_version, adapter, images)
@@ -172,28 +162,3 @@ class SavedCaches:
         if 0 < plan.slots <= plan.seats:
             raise BudgetError("A hybrid model's saved cache needs a snapshot. Set MAX_SNAPSHOTS to 1 or more.")
         return Path(os.path.abspath(os.path.expanduser(os.fsdecode(path))))
-
-    def _identity(self) -> dict[str, str]:
-        runtime, plan, rope = self._runtime, self._runtime.plan, self._runtime.spec.attention.rope
-        numbers = array("d", [*rope.frequencies, rope.amplitude, rope.adjacent, runtime.spec.norm_eps])
-        tower, mmproj = runtime.spec.vision, self._fingerprint(runtime.mmproj_written_at)
-        return {
-            "model": runtime.name,
-            "weights": self._fingerprint(runtime.written_at),
-            "positions": digest_of(numbers.tobytes()).hex(),
-            "tower": f"{tower.axes} {tower.mean} {tower.std} {mmproj}" if tower else "",
-            "DTYPE": plan.dtype,
-            "KV_CACHE_DTYPE": plan.kv_dtype,
-            "QUANTIZE": runtime.config.quantize or "none",
-            "BATCH_INVARIANT": "on" if plan.invariant else "off",
-        }
-
-    def _fingerprint(self, files: Mapping[Path, int]) -> str:
-        samples = []
-        for path, written_at in files.items():
-            if not path.is_file() or (status := path.stat()).st_mtime_ns != written_at:
-                raise RequestError(f"{path} has changed since it was loaded, so it no longer identifies this model.")
-            with open(path, "rb") as file:
-                places = range(0, status.st_size, max(status.st_size // SAMPLES, SAMPLE_BYTES))
-                samples += [os.pread(file.fileno(), SAMPLE_BYTES, place) for place in places]
-        return digest_of(b"".join(samples)).hex()

@@ -217,12 +217,14 @@ class DeviceWorker:
         return Result(results, device_ms, pending.graphed, experts)
 
     def close(self) -> None:
-        """Drop every tensor, whoever still refers to this object."""
+        """Drop every tensor, whoever still refers to this object. What describes it stays, for reports."""
         if self.on_gpu:
             torch.cuda.synchronize(self.device)
         if self._offload:
             self._offload.close()
-        vars(self).clear()
+        for name in vars(self).keys() - {"spec", "plan", "ops", "on_gpu", "description", "device_parts", "graphs"}:
+            delattr(self, name)
+        self.graphs = None
         release_memory()
 
     def forward(

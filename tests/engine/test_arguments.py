@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from qwlab import RequestError
-from tests.support.engines import GREEDY, assert_greedy, ids, run_exact, user
+from tests.support.engines import GREEDY, MINIATURE, assert_greedy, ids, run_exact, user
 
 SHORT = {"max_new_tokens": 3, **GREEDY}
 
@@ -55,6 +55,18 @@ def test_numpy_switches_and_iterators_of_messages(start):
         assert (reply.tokens, len(reply.prompt_logprobs)) == (wanted.tokens, wanted.prompt_tokens - 1)
     with engine.eager(kernels=np.False_):
         assert engine.chat(messages, thinking=True, **SHORT).tokens == wanted.tokens
+
+
+def test_an_iterator_among_the_options_serves_every_item(start):
+    engine, chats = start(MINIATURE), [[user("a")], [user("b")]]
+    tools = [{"type": "function", "function": {"name": "look"}}]
+    stops = engine.batch(chats, logit_bias={7: 50}, stop_token_ids=iter([7]), progress=False, **SHORT)
+    assert [reply.tokens for reply in stops] == [[7], [7]]
+    prompts = [engine.tokenizer.apply_chat_template(chat, tools=tools) for chat in chats]
+    assert [reply.prompt_ids for reply in engine.batch(chats, tools=iter(tools), progress=False, **SHORT)] == prompts
+    got = engine.loglikelihood([(chat, [5]) for chat in chats], tools=iter(tools), progress=False)
+    wanted = engine.loglikelihood([(prompt, [5]) for prompt in prompts], progress=False)
+    assert [each.logprob for each in got] == pytest.approx([each.logprob for each in wanted], abs=1e-4)
 
 
 def test_a_loaded_engine_needs_neither_its_folder_nor_the_working_directory(start, copy_of, tmp_path, monkeypatch):

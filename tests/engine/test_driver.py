@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from qwlab import EngineError
+from qwlab import EngineError, Probe
 from qwlab.engine import trace
 from tests.support.engines import GREEDY, MINIATURE, assert_greedy, assert_idle, ids, loop_of, open_engine, run_exact
 from tests.support.fake import IdleWorker
@@ -112,6 +112,17 @@ def test_a_stream_whose_last_step_fails_as_it_is_closed_still_ends(start, monkey
         closed.close()
     assert (engine.status().running, engine.status().waiting) == (0, 1)
     assert_greedy(engine, ids(9), [token for piece in kept for token in piece.tokens])
+
+
+def test_a_request_that_fails_as_it_joins_the_queue_gets_the_error_itself(start, monkeypatch):
+    """It joins in whichever thread holds the guard."""
+    engine = start()
+    monkeypatch.setattr(loop_of(engine).worker, "set_encoders", lambda *_: 1 / 0)
+    with engine.runtime.guard.hold():
+        stream = engine.stream(ids(9), probes=Probe("features", encoder=[[1.0] * 128]))
+    with pytest.raises(ZeroDivisionError):
+        next(stream)
+    run_exact(engine, ids(9))
 
 
 def test_the_interpreter_is_tuned_only_while_work_runs_in_the_background(start):

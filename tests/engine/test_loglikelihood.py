@@ -136,6 +136,18 @@ def test_text_and_messages(start):
     assert [each.logprob for each in ours] == pytest.approx([each.logprob for each in theirs], abs=1e-4)
 
 
+def test_a_chat_that_grows_between_pairs_is_read_each_time(start):
+    engine, chat, as_ids = start(), [user("")], []
+
+    def pairs():
+        for change in (lambda: None, lambda: chat[0].update(content="Why?"), lambda: chat.append(user("And?"))):
+            change()
+            as_ids.append((engine.tokenizer.apply_chat_template(chat), [5, 6]))
+            yield chat, [5, 6]
+
+    assert_scored(engine, as_ids, engine.loglikelihood(pairs(), progress=False))
+
+
 def test_a_sentencepiece_continuation_gains_no_space(start):
     engine = start(FIXTURES / "llama-sentencepiece.gguf")
     for context, continuation in (("the cat", " is"), ("the cat", ", is")):

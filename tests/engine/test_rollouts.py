@@ -10,6 +10,7 @@ import torch
 from transformers import AutoTokenizer
 
 from qwlab import CheckpointError, EngineError, RequestError, Steer
+from qwlab.engine.drafts import Drafter
 from qwlab.lab.tiny import TURN_END
 from tests.engine.test_adapters import run_as, train
 from tests.server.helpers import anthropic_of, client_of
@@ -79,6 +80,16 @@ def test_min_new_tokens_holds_off_stop_ids_as_in_transformers(start, overlap, le
     options = {"min_new_tokens": least, "max_new_tokens": 9, "sequence_bias": {(TURN_END,): 50.0}, "do_sample": False}
     theirs = reference(engine.folder).generate(torch.tensor([prompt]), **options)[0, 9:].tolist()
     assert reply.tokens == theirs and (len(theirs), reply.finish_reason) == (least + 1, "stop")
+
+
+@pytest.mark.parametrize("least", [3, 4, 12])
+def test_drafts_do_not_carry_a_reply_past_min_new_tokens(start, overlap, least, monkeypatch):
+    monkeypatch.setattr(Drafter, "propose", lambda *_: [7, 7, 7])
+    engine = start(speculation="ngram")
+    engine.runtime.drafting = "always"
+    reply = engine.complete(ids(9), temperature=0, min_new_tokens=least, logit_bias={TURN_END: 90, 7: 50})
+    assert reply.tokens == [7] * least + [TURN_END]
+    assert least < 12 or any(step.new_tokens == 4 for step in engine.trace.steps)
 
 
 def test_replies_keep_to_choices_or_a_regex(start, overlap):

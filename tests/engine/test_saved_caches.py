@@ -1,7 +1,9 @@
 """An answer from a saved cache is a cold run's, and a file that does not belong is refused by name."""
 
 import errno
+import json
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from qwlab import BudgetError, RequestError
 from qwlab.lab.random_adapter import write_random_adapter
 from qwlab.lab.tiny import make_tiny
+from qwlab.loader.files import INDEX
 from tests.support.engines import (
     EXACT,
     GREEDY,
@@ -23,6 +26,7 @@ from tests.support.engines import (
     run_exact,
     user,
 )
+from tests.support.paths import FIXTURES
 
 BOOK = ids(300)
 
@@ -90,6 +94,16 @@ def test_fp8_pages_with_and_without_the_draft_head(start, path, first, second):
     assert got.tokens == wanted.tokens and got.cached_tokens == 288
 
 
+def test_under_batch_invariance_the_file_gives_a_cold_runs_bits(start, family, path):
+    start(family, batch_invariant=True).save_cache(BOOK, path)
+    engine = start(family, batch_invariant=True)
+    cold = run_exact(engine, BOOK + ids(9, 1))
+    engine.clear_cache()
+    engine.load_cache(path)
+    warm = run_exact(engine, BOOK + ids(9, 1))
+    assert (warm.cached_tokens, warm.top_logprobs) == (256, cold.top_logprobs)
+
+
 def test_loading_disturbs_neither_a_fork_that_is_due_nor_deferred_updates(start, path):
     start().save_cache(BOOK, path)
     engine = start(max_num_seqs=1, max_snapshots=2)
@@ -145,6 +159,41 @@ def test_a_file_from_elsewhere_is_refused(start, path, tmp_path, settings, messa
     with pytest.raises((RequestError, BudgetError), match=f"book.safetensors .*{message}"):
         engine.load_cache(path)
     assert engine.complete(BOOK[:40], max_new_tokens=1).cached_tokens == 0
+
+
+def test_every_part_of_a_split_gguf_file_identifies_it(start, path, tmp_path):
+    first, second = (shutil.copy(part, tmp_path) for part in sorted(FIXTURES.glob("llama_cpp/split-*.gguf")))
+    start(tmp_path / first).save_cache(BOOK[:40], path)
+    assert start(tmp_path / second).load_cache(path) == BOOK[:40]
+    with open(second, "r+b") as file:
+        file.seek(-1024, os.SEEK_END)
+        file.write(bytes(512))
+    with pytest.raises(RequestError, match="other weights"):
+        start(tmp_path / first).load_cache(path)
+
+
+def test_the_files_that_were_loaded_identify_a_folder_wherever_they_lie(start, path, tmp_path):
+    folders = [make_tiny(tmp_path / str(seed), PLAIN, seed=seed, shards=2) for seed in range(2)]
+    start(folders[0]).save_cache(BOOK, path)
+    for folder in folders:
+        (folder / "weights").mkdir()
+        for shard in list(folder.glob("*.safetensors")):
+            shard.rename(folder / "weights" / shard.name)
+        (folder / INDEX).write_text((folder / INDEX).read_text().replace('"model-0', '"weights/model-0'))
+    shutil.copy(path, folders[0])  # a cache that is kept beside its model is no part of it
+    assert start(folders[0]).load_cache(path) == BOOK
+    with pytest.raises(RequestError, match="other weights"):
+        start(folders[1]).load_cache(path)
+
+
+@pytest.mark.parametrize("change", [{"num_experts_per_tok": 1}, {"norm_topk_prob": None}])
+def test_a_file_from_another_routing_is_refused(start, copy_of, path, change):
+    start(folder := copy_of("qwen3_moe")).save_cache(BOOK[:40], path)
+    config = json.loads((folder / "config.json").read_text())
+    change = {name: not config[name] if value is None else value for name, value in change.items()}
+    (folder / "config.json").write_text(json.dumps(config | change))
+    with pytest.raises(RequestError, match="another config.json"):
+        start(folder).load_cache(path)
 
 
 def test_a_damaged_file_is_refused(start, tiny, path):

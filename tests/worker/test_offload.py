@@ -76,6 +76,18 @@ def test_an_edit_to_an_expert_reaches_the_cache(start):
     assert before != replies(engines[0]) == replies(engines[1])
 
 
+def test_an_edit_to_an_expert_reaches_a_reply_that_is_under_way(start):
+    def reply(offload):
+        engine = start(MOE, expert_offload=offload)
+        next(stream := engine.stream(ids(9), max_new_tokens=6, **EXACT))
+        next(stream)
+        for block in engine.model.blocks:
+            block.ffn.down.mul_(3)
+        return [(piece.tokens, piece.logprobs) for piece in stream]
+
+    assert reply("on") == reply("off") != []
+
+
 def test_the_least_recently_used_go_first_but_a_long_prompt_leaves_the_rest_alone():
     stacks = [(torch.arange(2.0)[:, None] + 2 * block,) for block in range(6)]
     pool = ExpertPool(stacks, 5, torch.zeros(2, dtype=torch.int64))

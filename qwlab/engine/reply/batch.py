@@ -8,7 +8,7 @@ from typing import Any
 
 from qwlab.checks import flag, is_list, whole
 from qwlab.engine.reply.completion import Completion, Reply, Timings
-from qwlab.engine.request.parser import CHAT_OPTIONS, Request, RequestParser
+from qwlab.engine.request.parser import CHAT_OPTIONS, Request, RequestParser, reusable
 from qwlab.engine.runtime import Runtime
 from qwlab.engine.sequence import Run
 from qwlab.errors import QwlabError, RequestError
@@ -58,7 +58,7 @@ def _read_items(parser: RequestParser, prompts: Any, options: Mapping[str, Any])
 def run_batch(
     runtime: Runtime, prompts: Any, options: Mapping[str, Any], progress: bool, on_completion: OnCompletion | None
 ) -> list[Completion]:
-    return _run_items(runtime, _read_items(runtime.parser, prompts, options), progress, on_completion)
+    return _run_items(runtime, _read_items(runtime.parser, prompts, reusable(options)), progress, on_completion)
 
 
 def run_samples(runtime: Runtime, prompt: Any, n: Any, options: dict[str, Any]) -> list[Completion]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from qwlab.checks import is_list
 from qwlab.engine.reply.prefix_tree import Node, build_tree, with_own_leaves
 from qwlab.engine.request.options import Options
-from qwlab.engine.request.parser import PROMPT_OPTIONS, RequestParser, is_chat
+from qwlab.engine.request.parser import PROMPT_OPTIONS, RequestParser, is_chat, reusable
 from qwlab.engine.runtime import Runtime
 from qwlab.engine.sequence import Run, Sequence
 from qwlab.errors import QwlabError, RequestError
@@ -70,7 +70,7 @@ class Pair(NamedTuple):
 
 
 def run_loglikelihood(runtime: Runtime, given: Any, options: Mapping[str, Any], progress: bool) -> Loglikelihoods:
-    pairs = _read_pairs(runtime.parser, given, options)
+    pairs = _read_pairs(runtime.parser, given, reusable(options))
     roots = build_tree(list(_keys(pairs)), [len(pair.context) for pair in pairs])
     if runtime.plan.invariant:  # each pair then runs as it would alone, but for the prefix cache
         with_own_leaves(roots, [pair.length for pair in pairs])
@@ -210,7 +210,7 @@ def _read_pairs(parser: RequestParser, given: Any, options: Mapping[str, Any]) -
             else:
                 request = parser.read(context, for_chat if is_chat(context) else {"max_new_tokens": 0})
                 tokens, own = request.tokens, replace(common, images=parser.images_of(request.tokens, request.tokens))
-            previous = context.copy() if type(context) is list and not is_chat(context) else context
+                previous = _copy(context) if is_chat(context) else context.copy() if type(context) is list else context
             pair = Pair(tokens, _continuation(parser, tokens, continuation), own)
             parser.check_length(pair.length, 0)
             if common.steer:
@@ -225,6 +225,13 @@ def _read_pairs(parser: RequestParser, given: Any, options: Mapping[str, Any]) -
 def _same(context: Any, previous: Any) -> bool:
     """A question's choices usually come together, and a long context takes a while to tokenise or check."""
     return type(context) in (str, list, tuple) and type(context) is type(previous) and context == previous
+
+
+def _copy(chat: Any) -> Any:
+    """Of its lists and dicts, which a generator may change between pairs. Its images are not copied."""
+    if isinstance(chat, Mapping):
+        return {key: _copy(value) for key, value in chat.items()}
+    return (list if isinstance(chat, list) else tuple)(map(_copy, chat)) if isinstance(chat, list | tuple) else chat
 
 
 def _continuation(parser: RequestParser, context: list[int], given: Any) -> list[int]:

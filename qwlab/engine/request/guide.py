@@ -53,8 +53,10 @@ class Guide:
 
     @property
     def allows_drafts(self) -> bool:
-        """Whether no mask can come into force within a round and the one that may be in flight before it."""
-        return not self.watching and (self._phase == ANSWERING or self._left > 2 * ROUND)
+        """Whether the mask stays as it is through a round and the one that may be in flight before it."""
+        if self.watching or 0 < self._owed <= 2 * ROUND:
+            return False
+        return self._phase == ANSWERING or self._left > 2 * ROUND
 
     def push(self, token: int) -> None:
         grammar = self._rules.grammar

@@ -59,12 +59,17 @@ def listed(prompt: Any) -> Any:
     return list(prompt) if isinstance(prompt, Iterator) else prompt
 
 
+def reusable(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Options that can be read for one prompt after another. Only these two may be iterators."""
+    return {name: listed(value) if name in ("tools", "stop_token_ids") else value for name, value in options.items()}
+
+
 def chat_ids(tokenizer: Tokenizer, reader: ImageReader, messages: Any, **options: Any) -> list[int]:
     """The ids that `chat` would run. The options are those of its own that shape the prompt, such as `thinking`."""
     if unknown := options.keys() - PROMPT_OPTIONS:
         advice = suggest(min(unknown), PROMPT_OPTIONS, "options")
         raise RequestError(f"{min(unknown)} does not shape the prompt; {advice}")
-    prompt = _render(tokenizer, reader, listed(messages), options | {"tools": listed(options.get("tools"))})
+    prompt = _render(tokenizer, reader, listed(messages), reusable(options))
     return with_images(prompt.tokens, prompt.images)
 
 
@@ -152,7 +157,7 @@ class RequestParser:
         remote: bool = False,
     ) -> Request:
         """Without `chat`, the prompt's form says whether it is one. A `remote` prompt cannot name a file."""
-        prompt, given = listed(prompt), {**given, "tools": listed(given.get("tools"))}
+        prompt, given = listed(prompt), reusable(given)
         options = self.options({name: value for name, value in given.items() if name not in CHAT_OPTIONS}, new_seed())
         extras = {name: given[name] for name in CHAT_OPTIONS if given.get(name) is not None}
         if chat or (chat is None and is_chat(prompt)):
