@@ -106,6 +106,8 @@ def render_chat(
         chat = _as_observations(chat)
 
     thought, go_on = None, flag("continue_final_message", continue_final_message or False)
+    if go_on and chat[-1] == {"role": "assistant", "content": ""} and len(chat) > 1:
+        chat, go_on = chat[:-1], False
     if go_on and (thought := _unfinished_thought(chat[-1])) is not None:
         template = _Template(source, template.variables | {"enable_thinking": True})
         text = template.render(chat[:-1], functions, generation_prompt=True)
@@ -229,6 +231,8 @@ def _in_an_order_it_takes(template: _Template, chat: list[Message]) -> list[Mess
     if not any(message["role"] == "user" for message in chat) and not template.probe([_USER | {"role": "system"}]):
         first = int(chat[0]["role"] == "system")
         chat = [*chat[:first], _USER | {"content": ""}, *chat[first:]]
+    if chat[0]["role"] == "tool" and template.probe([_USER | {"role": "tool"}, _USER])[:1].isspace():
+        chat = [_USER | {"content": ""}, *chat]  # The template opens no turn for a result that nothing comes before.
     return chat
 
 

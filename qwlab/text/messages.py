@@ -4,6 +4,7 @@ A client sends its whole history again at every turn, so a flaw that is refused 
 good. Whatever has a sensible reading is therefore given one. Only the newest message, if it is the user's, is strict.
 """
 
+import itertools
 import json
 import re
 import secrets
@@ -38,7 +39,12 @@ def plain_messages(messages: object, images: list[ImagePart] | None = None) -> l
     """
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError('messages must be a list with at least one item, such as {"role": "user", "content": "Hi"}.')
-    return [_message(message, f"messages[{n}]", n == len(messages) - 1, images) for n, message in enumerate(messages)]
+    found: list[list[ImagePart] | None] = [None if images is None else [] for _ in messages]
+    chat = [_message(message, f"messages[{n}]", n == len(messages) - 1, found[n]) for n, message in enumerate(messages)]
+    order = _in_the_order_of_calls(chat)
+    if images is not None:
+        images += [image for n in order for image in found[n] or ()]
+    return [chat[n] for n in order]
 
 
 def plain_tools(tools: object) -> list[dict[str, Any]]:
@@ -74,6 +80,22 @@ def whole_characters(text: str) -> str:
 def left_out(kind: str) -> str:
     """What the model reads in place of a picture or the like."""
     return f"[{kind[:80]}: left out, not text]"
+
+
+def _in_the_order_of_calls(chat: list[Message]) -> list[int]:
+    """Templates show no ids, so its place alone tells the model which call a result answers. Clients that run calls
+    side by side send each result when it is ready."""
+    order: list[int] = []
+    for are_results, group in itertools.groupby(range(len(chat)), lambda n: chat[n]["role"] == "tool"):
+        indices = list(group)
+        if are_results and indices[0]:
+            calls = chat[indices[0] - 1].get("tool_calls", [])
+            places = {str(call["id"]): place for place, call in enumerate(calls) if "id" in call}
+            ranks = {n: places.get(str(chat[n].get("tool_call_id")), -1) for n in indices}
+            if len(places) == len(calls) and -1 not in ranks.values():
+                indices.sort(key=ranks.__getitem__)
+        order += indices
+    return order
 
 
 def _fields(item: Any, where: str) -> dict[str, Any]:
@@ -152,7 +174,9 @@ def _is_part(item: Any) -> bool:
     kind = str(item.get("type", "text" if item.keys() == {"text"} else ""))
     if re.search("image|audio|video|file|document", kind):
         return bool(item.keys() & {kind, "source", "data", "url", "image_url", "file_id", "file_data", "file_url"})
-    return kind in _TEXT_PARTS or kind in _THINKING_PARTS
+    if kind in _TEXT_PARTS:
+        return _TEXT_PARTS[kind] in item or item.keys() == {"type"}
+    return kind in _THINKING_PARTS
 
 
 def _call(item: object, where: str) -> dict[str, Any]:

@@ -155,6 +155,33 @@ def test_anthropics_options_mean_what_they_say(agentic):
     assert [model.max_input_tokens for model in agentic.claude.models.list()] == [4096]
 
 
+TEXT_BLOCK = {"type": "text", "text": "No such city."}
+DOCUMENT = {"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": "Dry."}}
+
+
+@pytest.mark.parametrize(
+    ("result", "read"),
+    [
+        ({"is_error": True, "content": "No such city."}, "Error: No such city."),
+        ({"is_error": True, "content": [TEXT_BLOCK]}, "Error: No such city."),
+        ({"is_error": True, "content": [{"type": "text", "text": "KeyError"}]}, "KeyError"),
+        ({"content": [DOCUMENT, TEXT_BLOCK]}, "Dry.\n\nNo such city."),
+        ({"content": [DOCUMENT | {"title": "Oslo"}, TEXT_BLOCK]}, "Oslo\n\nDry.\n\nNo such city."),
+    ],
+)
+def test_anthropics_results_reach_the_model_with_their_errors_and_documents(served, result, read):
+    called = {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "weather", "input": {}}]}
+    messages = [user("Hi"), called, user([{"type": "tool_result", "tool_use_id": "1", **result}])]
+    served.claude.messages.create(model="", max_tokens=1, messages=messages)
+    assert f"tool\n{read}<|im_end|>" in served.worker.prompts[-1]
+
+
+def test_a_block_of_anthropics_own_tools_leaves_the_text_of_its_turn_as_it_was(served):
+    searched = {"role": "assistant", "content": [TEXT_BLOCK, {"type": "server_tool_use", "name": "web_search"}]}
+    served.claude.messages.create(model="", max_tokens=1, messages=[user("Hi"), searched, user("Why?")])
+    assert "assistant\nNo such city.[server_tool_use: left out, not text]<|im_end|>" in served.worker.prompts[-1]
+
+
 def test_the_options_of_responses_mean_what_they_say(agentic):
     class Number(pydantic.BaseModel):
         n: int

@@ -50,6 +50,15 @@ def test_later_turns_and_tools_results_have_images_too(served):
         claude.messages.create(model="", max_tokens=1, messages=[user([damaged])])
 
 
+def test_results_that_arrive_out_of_order_keep_their_images(served):
+    turn = {"role": "assistant", "tool_calls": [{"id": name, "function": {"name": "look"}} for name in "ab"]}
+    results = [
+        ask(picture(width, 64)) | {"role": "tool", "tool_call_id": id_} for id_, width in (("b", 128), ("a", 64))
+    ]
+    images = served[0].tokenizer.apply_chat_template([user("Go"), turn, *results]).images
+    assert [image.columns for image in images] == [2, 4]
+
+
 def test_a_request_cannot_name_a_file_or_a_url(served, tmp_path):
     engine, client, claude = served
     (path := tmp_path / "private.png").write_bytes(PHOTO)

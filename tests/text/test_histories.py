@@ -1,6 +1,7 @@
 """What agents send: untidy histories, text that looks like markers, and levels of effort."""
 
 import random
+import re
 
 import pytest
 from transformers import AutoTokenizer
@@ -62,7 +63,10 @@ def markers_of(tokenizer, chat, **options):
         ([user("a"), calls("{}"), says("tool", [{"text": "x", "id": 17}, 1])], '[{"text": "x", "id": 17}, 1]'),
         ([user("a"), calls("{}"), says("tool", [{"type": "file", "name": "A1"}])], '"name": "A1"'),
         ([user("a"), calls("{}"), says("tool", [{"type": "image", "data": "A"}, {"n": 1}])], 'not text]{"n": 1}'),
+        ([user("a"), calls("{}"), says("tool", [{"type": "text", "label": "A1"}])], '"label": "A1"'),
+        ([user("a"), calls("{}"), says("tool", [{"type": "text"}, "A1"])], "<tool_response>\nA1"),
         ([user("a"), calls("{}"), says("tool", 17)], "17"),
+        ([says("tool", "A1"), user("b")], "<|im_start|>user\n<tool_response>\nA1"),
         ([user("a"), calls("{}"), says("tool", "cut \ud83e")], "cut \ufffd"),
         ([user("a"), calls("{}"), says("tool", [{"type": "image", "source": {}}])], "[image: left out, not text]"),
         ([user([{"type": "image_url", "image_url": {}}, "A1"]), user("b")], "not text]A1"),
@@ -75,6 +79,23 @@ def markers_of(tokenizer, chat, **options):
 )
 def test_an_untidy_history_is_served_with_all_its_text(strict, chat, kept):
     assert kept in text_of(strict, chat)
+
+
+@pytest.mark.parametrize(
+    ("called", "answered", "shown"),
+    [("abc", "cab", "120"), ("abc", "ca", "10"), ("aba", "aba", "012"), ("ab", "bx", "01")],
+)
+def test_results_are_shown_in_the_order_of_their_calls_if_the_ids_tell_it(strict, called, answered, shown):
+    turn = says("assistant", None, tool_calls=[{"id": name, "function": {"name": "f"}} for name in called])
+    results = [says("tool", str(number), tool_call_id=name) for number, name in enumerate(answered)]
+    text = text_of(strict, [user("Go"), turn, *results, turn, *results])
+    assert "".join(re.findall(r"<tool_response>\n(\d)", text)) == shown * 2
+
+
+@pytest.mark.parametrize("thinking", [None, False])
+def test_continuing_an_empty_reply_is_starting_one(strict, thinking):
+    continued = render_chat(strict, [user("Go"), says("assistant", "")], thinking=thinking, continue_final_message=True)
+    assert continued == render_chat(strict, [user("Go")], thinking=thinking)
 
 
 def test_a_template_that_takes_system_messages_anywhere_gets_them_as_they_are(tmp_path):

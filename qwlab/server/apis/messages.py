@@ -128,23 +128,41 @@ def _messages(turn: Turn, where: str, *, only: bool) -> list[dict[str, Any]]:
     for number, given in enumerate(turn.content):
         block = Block.read(given, f"{where}.{number}")
         if block.type == "tool_result":
-            content = block.content
-            if block.is_error and isinstance(content, str) and "error" not in content[:40].lower():
-                content = f"Error: {content}"
-            results.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": content})
+            results.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": _result(block)})
         elif block.type == "tool_use":
             calls.append({"id": block.id, "function": {"name": block.name, "arguments": block.input}})
-        elif block.type == "document" and isinstance(block.source, dict) and block.source.get("type") == "text":
-            parts.append(whole_characters(f"{block.source.get('data')}\n\n"))
+        elif document := _document(given):
+            parts.append(document["text"])
         elif block.type == "text":
             parts.append(whole_characters(block.text))
         elif block.type == "image":
             parts.append(given | {"optional": not only})
         else:
-            parts.append(given if only or turn.role == "assistant" else left_out(block.type))
+            parts.append(given if only or block.type.endswith("thinking") else left_out(block.type))
     if results and not parts:
         return results
     return [*results, {"role": turn.role, "content": parts, "tool_calls": calls}]
+
+
+def _document(block: Any) -> dict[str, str] | None:
+    """A block of text in its place, if it is a document of plain text."""
+    match block:
+        case {"type": "document", "source": {"type": "text", "data": text}}:
+            title = f"{block['title']}\n\n" if block.get("title") else ""
+            return {"type": "text", "text": whole_characters(f"{title}{text}\n\n")}
+    return None
+
+
+def _result(block: Block) -> Any:
+    """Chat templates have no flag for a call that failed, so the text has to say it."""
+    content = block.content
+    if isinstance(content, list):
+        content = [_document(each) or each for each in content]
+    match content:
+        case str(text) | [{"type": "text", "text": str(text)}, *_] if block.is_error:
+            if "error" not in text[:40].lower():
+                return f"Error: {text}" if isinstance(content, str) else ["Error: ", *content]
+    return content
 
 
 def error_body(error: ApiError) -> dict[str, Any]:

@@ -94,6 +94,11 @@ def test_an_unquantised_file_holds_the_checkpoint_that_it_was_made_from(tmp_path
         torch.testing.assert_close(ours, source, rtol=1e-5, atol=1e-6)
 
 
+def test_yarn_is_refused_for_a_file_with_llama_3s_scaling():
+    with pytest.raises(qwlab.ConfigError, match="already stretched"):
+        qwlab.plan(Config(model_path=str(FIXTURES / "llama.gguf"), device="cpu", yarn_factor=2))
+
+
 def test_llamas_rows_return_to_the_checkpoints_order(tmp_path):
     ours, source = whole(FIXTURES / "llama.gguf"), whole(make_source(tmp_path, "llama"))
     for name in (f"model.layers.1.self_attn.{kind}_proj.{part}" for kind in "qk" for part in ("weight", "bias")):

@@ -171,4 +171,5 @@ def _with_rope_divisors(spec: ModelSpec, header: Header) -> ModelSpec:
         raise CheckpointError(f"{header.paths[0]}: rope_freqs.weight should be {rope.dims // 2} values of type F32.")
     divisors = np.fromfile(header.paths[entry.shard], np.float32, rope.dims // 2, offset=entry.offset)
     frequencies = tuple((np.array(rope.frequencies, np.float32) / divisors).tolist())
-    return replace(spec, attention=replace(spec.attention, rope=replace(rope, frequencies=frequencies)))
+    rope = replace(rope, frequencies=frequencies, trained_positions=0)
+    return replace(spec, attention=replace(spec.attention, rope=rope))
