@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 from qwlab import RequestError
+from tests.support.agents import make_agentic
 from tests.support.engines import GREEDY, assert_greedy, ids, run_exact, user
 
 SHORT = {"max_new_tokens": 3, **GREEDY}
@@ -57,8 +58,8 @@ def test_numpy_switches_and_iterators_of_messages(start):
         assert engine.chat(messages, thinking=True, **SHORT).tokens == wanted.tokens
 
 
-def test_an_iterator_among_the_options_serves_every_item(start):
-    engine, chats = start(), [[user("a")], [user("b")]]
+def test_an_iterator_among_the_options_serves_every_item(start, copy_of):
+    engine, chats = start(make_agentic(copy_of())), [[user("a")], [user("b")]]
     tools = [{"type": "function", "function": {"name": "look"}}]
     stops = engine.batch(chats, logit_bias={7: 50}, stop_token_ids=iter([7]), progress=False, **SHORT)
     assert [reply.tokens for reply in stops] == [[7], [7]]
