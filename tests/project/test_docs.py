@@ -287,7 +287,7 @@ CHECKED_ONLY = {
     "make": check_make,
     "pip install": check_pip,
     "lm_eval": check_lm_eval,
-    "python -m tests.loader.formats.perplexity": check_perplexity,
+    "python -m tests.formats.perplexity": check_perplexity,
 }
 RUNNERS = {"python": run_python, "sh": run_shell, "json": run_json, "dotenv": run_dotenv, "toml": run_toml}
 

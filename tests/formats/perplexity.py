@@ -1,6 +1,6 @@
 """Print SmolLM2's size and perplexity in each format, with llama.cpp's programs on the PATH.
 
-python -m tests.loader.formats.perplexity [TEXT_FILE]
+python -m tests.formats.perplexity [TEXT_FILE]
 """
 
 import sys
@@ -10,8 +10,7 @@ from pydoc_data.topics import topics
 
 import qwlab
 from qwlab.loader.hub import locate
-
-from . import llama_cpp
+from tests.loader.formats import llama_cpp
 
 WINDOW = 512
 TOPICS = ("objects", "naming", "exceptions", "import", "calls", "comparisons")  # of Python's language reference
