@@ -20,17 +20,10 @@ class Identity:
     """Of the model as it was loaded. Its files are not read until a cache is saved or loaded."""
 
     def __init__(self, name: str, folder: Path, metadata: "Metadata", worker: "Worker") -> None:
-        from qwlab.loader.files import list_files, weight_files
-        from qwlab.loader.formats.gguf.header import part_names
-
         self._name, self._quantize, self._spec, self._plan = name, metadata.quantize, worker.spec, worker.plan
         self.weight_edits = worker.weight_edits()
-        if folder.is_file():
-            self._weights = _times(map(folder.with_name, part_names(folder.name)))
-            self._mmproj = _times(metadata.tower.paths if worker.spec.vision else ())
-        else:
-            shards, _ = weight_files(name, folder, list_files(folder))
-            self._weights, self._mmproj = _times(folder / shard for shard in shards), {}
+        self._weights = _times(metadata.paths)
+        self._mmproj = _times(metadata.tower.paths if worker.spec.vision and folder.is_file() else ())
 
     def describe(self) -> dict[str, str]:
         spec, plan, rope, tower = self._spec, self._plan, self._spec.attention.rope, self._spec.vision

@@ -46,6 +46,7 @@ class Metadata:
     has_draft_head: bool = False
     forms: dict[str, Form | None] = field(default_factory=dict, repr=False)  # by module, if the files have been seen
     tower: TowerFiles = field(default=TowerFiles(), repr=False)
+    paths: tuple[Path, ...] = field(default=(), repr=False, compare=False)  # of the weights, if they have been seen
 
     def weight_bytes(self, itemsize: int) -> int:
         """What `load_weights` will hold on one rank of one, when plain weights take `itemsize` bytes each."""

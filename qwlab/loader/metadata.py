@@ -34,7 +34,7 @@ def read_metadata(folder: Path | str, quantize: str | None = None) -> Metadata:
     # Re-saves and some quantisers drop the MTP head but keep its count.
     drafts = metadata.has_draft_head and shards.prefix_of("mtp.norm.weight") is not None
     tower = find_tower(tower_in_folder, metadata.tower, folder, shards.paths, shards.tensors)
-    metadata = replace(metadata, spec=spec, has_draft_head=drafts, tower=tower)
+    metadata = replace(metadata, spec=spec, has_draft_head=drafts, tower=tower, paths=tuple(shards.paths))
     with suppress(CheckpointError):  # a fault in the MTP head matters only to a load that uses it
         drafting = replace(metadata, spec=replace(spec, draft_vocab_size=int(drafts)))
         return replace(metadata, forms=SafetensorsInventory(shards, drafting, sample=True).forms)

@@ -95,7 +95,7 @@ def read_gguf_metadata(path: Path) -> GgufMetadata:
     generation = {name: round(value, 6) for name, value in sampling.items() if isinstance(value, int | float)}
     return GgufMetadata(
         spec, generation, stop_ids(header), biased, "", has_draft_head=drafts, forms=inventory.forms, header=header,
-        tower=find_tower(tower_beside, header, spec),
+        tower=find_tower(tower_beside, header, spec), paths=header.paths,
     )  # fmt: skip
 
 
