@@ -228,11 +228,11 @@ def _in_an_order_it_takes(template: _Template, chat: list[Message]) -> list[Mess
                 else:
                     groups[-1].append(message)
             chat = [group[0] | {"content": "\n\n".join(each["content"] for each in group)} for group in groups]
-    if not any(message["role"] == "user" for message in chat) and not template.probe([_USER | {"role": "system"}]):
+    lacks_user = all(message["role"] != "user" for message in chat) and not template.probe([_USER | {"role": "system"}])
+    # It also opens no turn for a result that nothing comes before.
+    if lacks_user or (chat[0]["role"] == "tool" and template.probe([_USER | {"role": "tool"}, _USER])[:1].isspace()):
         first = int(chat[0]["role"] == "system")
         chat = [*chat[:first], _USER | {"content": ""}, *chat[first:]]
-    if chat[0]["role"] == "tool" and template.probe([_USER | {"role": "tool"}, _USER])[:1].isspace():
-        chat = [_USER | {"content": ""}, *chat]  # The template opens no turn for a result that nothing comes before.
     return chat
 
 

@@ -39,7 +39,6 @@ class Block(Fields):
     tool_use_id: str = ""
     content: Any = ""
     is_error: bool = False
-    source: Any = None
 
 
 class Tool(Fields):
