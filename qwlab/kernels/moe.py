@@ -20,7 +20,7 @@ from qwlab.ops.weights import ExpertWeights, Projection
 from qwlab.spec import ExpertSpec
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["lines"])
 def _gate_up(h, inputs, norm, gate, gate_scales, gate_zeros, gate_order, up, up_scales, up_zeros, up_order, hidden,
              lines, eps, STRIDE: tl.constexpr, N: tl.constexpr, K: tl.constexpr, BITS: tl.constexpr,
              GROUP: tl.constexpr, CODING: tl.constexpr, SHARED: tl.constexpr, EXPERTS: tl.constexpr,
@@ -29,11 +29,13 @@ def _gate_up(h, inputs, norm, gate, gate_scales, gate_zeros, gate_order, up, up_
     """One program computes ROWS activations of one pick of one token, after routing the token for itself."""
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     pick, token = tl.program_id(1), tl.program_id(2)
-    wait(PDL)
+    if lines is None:  # Otherwise the kernel before only copies experts, and their lines are already chosen.
+        wait(PDL)
     ids, _ = reroute(inputs + token * STRIDE + 2 * SHARED, EXPERTS, EXPERT_BLOCK, PICKS, PICK_BLOCK, True, WARPS)
     expert = tl.max(tl.max(tl.where(tl.arange(0, PICK_BLOCK)[None, :] == pick, ids, 0), 1), 0)
     if lines is not None:
         expert = tl.load(lines + expert)
+        wait(PDL)
     x = h + token * K
     for block in tl.static_range(tl.constexpr((K + BLOCK_K - 1) // BLOCK_K)):
         k = run_starts(block * BLOCK_K, BLOCK_K, BITS)
@@ -50,7 +52,7 @@ def _gate_up(h, inputs, norm, gate, gate_scales, gate_zeros, gate_order, up, up_
     tl.store(hidden + (token * PICKS + pick) * N + rows, y, rows < N)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["lines"])
 def _down(hidden, inputs, down, scales, zeros, order, shared, shared_scales, shared_zeros, shared_order, residual, out,
           lines, STRIDE: tl.constexpr, N: tl.constexpr, K: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
           CODING: tl.constexpr, SHARED_BITS: tl.constexpr, SHARED_GROUP: tl.constexpr, SHARED_CODING: tl.constexpr,

@@ -72,7 +72,7 @@ def _choose(table, owners, stamps, tally, missed, inputs, counts, placed, first,
         tl.store(placed + every, (line.to(tl.int64) << 32) + each, every < EXPERTS)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["lines"])
 def _copy(pieces, missed, lines, PIECES: tl.constexpr, WORDS: tl.constexpr, PDL: tl.constexpr):
     """The programs take turns at the pieces of the missed experts."""
     words = tl.arange(0, WORDS)

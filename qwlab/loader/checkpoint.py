@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from itertools import filterfalse
 from pathlib import Path
 from typing import NamedTuple
 
@@ -90,7 +91,7 @@ class Unclaimed(dict[str, TensorInfo]):
         return f"It has {', '.join(sorted(found or self)[:4])}." if self else "It has no others."
 
     def refuse_all_but(self, skipped: str, family: str) -> None:
-        if unread := sorted(name for name in self if not re.match(skipped, name)):
+        if unread := sorted(filterfalse(re.compile(skipped).match, self)):
             more = f" and {len(unread) - 3:,} more" if len(unread) > 3 else ""
             raise CheckpointError(
                 f"{self.path} holds {', '.join(unread[:3])}{more}, which a {family} model with this "

@@ -1,6 +1,8 @@
 """Embedding, blocks and head. With several ranks each holds a slice, and all hold the whole residual stream."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +14,7 @@ from qwlab.model.module import Module
 from qwlab.model.tower import Tower
 from qwlab.ops import Ops
 from qwlab.ops.types import Batch, Pages, Slots
-from qwlab.ops.weights import ModelWeights
+from qwlab.ops.weights import ModelWeights, form_of
 from qwlab.spec import ModelSpec
 
 
@@ -27,6 +29,7 @@ class Decoder(Module):
         self.register(weights.head, "head")
         self.draft_head = DraftHead(weights, spec, comm) if weights.draft else None
         self.tower: Tower | None = None  # a part of its own in the memory plan, so it is added later
+        self._left_out: set[nn.Module] = set()
 
     @property
     def nbytes(self) -> int:
@@ -40,10 +43,23 @@ class Decoder(Module):
         """Advance the batch's rows in `caches`, one for each block. Returns the stream before the final norm."""
         h = batch.embed(self.embedding)
         for block, cache in zip(self.blocks, caches, strict=True):
+            if block in self._left_out:
+                continue
             h = block(h, ops, batch, cache)
             if batch.taps:
                 h = batch.taps.end_block(h)
         return h
+
+    @contextmanager
+    def abridged(self) -> Iterator[None]:
+        """Inside, a step has one block of each form, and the last: every kernel runs, in a fraction of the time."""
+        blocks = cast(list[Block], list(self.blocks))
+        forms = [form_of((block.mixer.weights, block.ffn.weights)) for block in blocks[:-1]]
+        self._left_out = {blocks[i] for i, form in enumerate(forms) if not self.comm.most(int(form not in forms[:i]))}
+        try:
+            yield
+        finally:
+            self._left_out = set()
 
     def logits(self, h: Tensor, ops: Ops, out: Tensor | None = None) -> Tensor:
         """fp32 [tokens, vocabulary], the same on every rank."""

@@ -1,6 +1,6 @@
 """One rank's weights as the loader hands them to the model: renamed, sliced, fused and contiguous."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any, NamedTuple
 
@@ -122,3 +122,14 @@ def named_tensors(weights: object, name: str = "") -> Iterator[tuple[str, Tensor
     elif is_dataclass(weights):
         for field in fields(weights):
             yield from named_tensors(getattr(weights, field.name), f"{name}_{field.name}")
+
+
+def form_of(weights: object) -> Hashable:
+    """A record without its values and origins. Those of one form run on the same kernels."""
+    if isinstance(weights, Tensor):
+        return weights.shape, weights.dtype
+    if is_dataclass(weights):
+        return tuple(form_of(getattr(weights, field.name)) for field in fields(weights))
+    if isinstance(weights, tuple) and not isinstance(weights, Origin):
+        return tuple(map(form_of, weights))
+    return weights if isinstance(weights, int | str) else None

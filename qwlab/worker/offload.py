@@ -2,6 +2,7 @@
 
 import mmap
 import weakref
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +14,7 @@ from qwlab.memory import HostWeights, MemoryPlan
 from qwlab.model.decoder import Decoder
 from qwlab.model.layers import Experts
 from qwlab.ops.offload import ExpertCache, ExpertPool, Stacks
-from qwlab.ops.weights import named_tensors
+from qwlab.ops.weights import form_of, named_tensors
 from qwlab.report import GIB
 from qwlab.worker.seats import download
 
@@ -24,6 +25,8 @@ class _Pinned:
     def __init__(self, size: int, device: torch.device) -> None:
         memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
         memory.madvise(mmap.MADV_DONTFORK)  # a fork would copy pinned pages at once
+        with suppress(OSError):  # not every Linux has them
+            memory.madvise(mmap.MADV_HUGEPAGE)
         address = torch.frombuffer(memory, dtype=torch.uint8).data_ptr()
         runtime: Any = torch.cuda.cudart()
         if code := int(runtime.cudaHostRegister(address, size, 0)):
@@ -66,11 +69,7 @@ def _parts(model: Decoder) -> list[Experts]:
 def _stored_alike(model: Decoder) -> list[list[Experts]]:
     groups: dict[object, list[Experts]] = {}
     for part in _parts(model):
-        tensors = [(name, tensor.shape, tensor.dtype) for name, tensor in named_tensors(_stacks(part))]
-        settings = [
-            value for matrix in _stacks(part) for value in vars(matrix).values() if isinstance(value, int | str)
-        ]
-        groups.setdefault((*tensors, *settings), []).append(part)
+        groups.setdefault(form_of(_stacks(part)), []).append(part)
     return list(groups.values())
 
 

@@ -112,7 +112,8 @@ class DeviceWorker:
         if not self.on_gpu or self.ops is TORCH:
             return
         with self._running():
-            self._rehearse(self._every_shape())
+            with self.model.abridged():
+                self._rehearse(self._every_shape())
             with self._in_workspace():
                 h = self.model.embedding[:SCORE_SLICE]
                 self._score(h, [0] * len(h), 0, self.ops)
