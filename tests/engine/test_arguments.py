@@ -85,3 +85,17 @@ def test_a_batch_too_large_for_the_seats_starts_its_longest_replies_first(start)
     items = [{"prompt": ids(3, seed), "max_new_tokens": new} for seed, new in enumerate(lengths)]
     assert [len(reply.tokens) for reply in engine.batch(items, progress=False, **GREEDY)] == lengths
     assert [step.rows for step in engine.trace.steps] == [2] * 8
+
+
+@pytest.mark.parametrize("meant", ["thinking", "tools", "session_id", "reasoning_effort", "temperature"])
+def test_a_slip_in_an_option_of_a_chat_is_told_what_was_meant(start, meant):
+    engine, slip = start(), {meant[:-2] + meant[-1]: 1}
+    for call in (engine.chat, engine.stream, lambda messages, **options: engine.batch([messages], **options)):
+        with pytest.raises(RequestError, match=rf"did you mean {meant}\?"):
+            call([user("hello")], **slip)
+
+
+def test_generate_says_that_an_option_of_a_chat_needs_messages(start):
+    engine = start()
+    with pytest.raises(RequestError, match="thinking needs a list of messages"):
+        engine.generate(engine.create_sequence(ids(9)), 1, thinking=True)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from qwlab.checks import flag, is_list, real, suggest, whole
+from qwlab.checks import flag, is_list, real, whole
 from qwlab.engine.request.edits import CheckedEdit
 from qwlab.engine.request.guide import Rules
 from qwlab.engine.request.inspection import CheckedProbe
@@ -25,7 +25,7 @@ _RANGES = {
     "frequency_penalty": (-100.0, 100.0),
 }
 _FROM_CHECKPOINT = (*_RANGES, "top_k", "max_new_tokens")
-_NAMES = (
+OPTIONS = (
     *_FROM_CHECKPOINT,
     "seed",
     "logit_bias",
@@ -86,9 +86,6 @@ class Defaults:
     def options(self, given: Mapping[str, Any], seed: int) -> Options:
         """An option of None is one not given. `seed` serves if none is."""
         given = {name: value for name, value in given.items() if value is not None}
-        for name in given:
-            if name not in _NAMES:
-                raise RequestError(f"{name} is not an option; {suggest(name, _NAMES, 'options')}")
         values = {name: self.generation[name] for name in _FROM_CHECKPOINT if self.generation.get(name) is not None}
         if not self.generation.get("do_sample", "temperature" in values):
             values["temperature"] = float(any(name in given for name in ("top_k", "top_p", "min_p")))

@@ -12,7 +12,7 @@ from qwlab.engine.adapters import Adapters
 from qwlab.engine.request.edits import place_edits, read_edits
 from qwlab.engine.request.guide import ANSWERING, OPENING, THINKING, Grammar, Rules
 from qwlab.engine.request.inspection import bytes_of, check_total, place_probes, read_probes
-from qwlab.engine.request.options import Defaults, Options
+from qwlab.engine.request.options import OPTIONS, Defaults, Options
 from qwlab.engine.sequence import new_seed
 from qwlab.errors import BudgetError, RequestError
 from qwlab.memory import MemoryPlan
@@ -158,12 +158,9 @@ class RequestParser:
     ) -> Request:
         """Without `chat`, the prompt's form says whether it is one. A `remote` prompt cannot name a file."""
         prompt, given = listed(prompt), reusable(given)
-        options = self.options({name: value for name, value in given.items() if name not in CHAT_OPTIONS}, new_seed())
-        extras = {name: given[name] for name in CHAT_OPTIONS if given.get(name) is not None}
         if chat or (chat is None and is_chat(prompt)):
-            return self._read_chat(prompt, options, extras, check_text, remote)
-        if extras:
-            raise RequestError(f"{next(iter(extras))} needs a list of messages rather than a plain prompt.")
+            return self._read_chat(prompt, given, check_text, remote)
+        options = self.options(given, new_seed())
         if check_text and isinstance(prompt, str):
             check_text(prompt)
         tokens = self.prompt_ids(prompt, reply=min(options.max_new_tokens, 1))
@@ -177,9 +174,9 @@ class RequestParser:
         """The prompt of a chat with these options, whether or not it fits."""
         return _render(self.tokenizer, replace(self._reader, paths=not remote), messages, given, check_text)
 
-    def _read_chat(
-        self, messages: Any, options: Options, extras: Mapping[str, Any], check_text: CheckText, remote: bool
-    ) -> Request:
+    def _read_chat(self, messages: Any, given: Mapping[str, Any], check_text: CheckText, remote: bool) -> Request:
+        options = self.options({name: value for name, value in given.items() if name not in CHAT_OPTIONS}, new_seed())
+        extras = {name: given[name] for name in CHAT_OPTIONS if given.get(name) is not None}
         if not isinstance(session_id := extras.get("session_id"), str | int | None):
             raise RequestError(f"session_id must be a string or a number, not {type(session_id).__name__}.")
         functions, mode = choose_tools(extras.get("tools"), extras.get("tool_choice"))
@@ -242,6 +239,10 @@ class RequestParser:
         return Vocabulary(self.tokenizer, self.defaults.vocab_size, self.defaults.stop_ids)
 
     def options(self, given: Mapping[str, Any], seed: int) -> Options:
+        for name in (name for name, value in given.items() if value is not None and name not in OPTIONS):
+            if name in CHAT_OPTIONS:
+                raise RequestError(f"{name} needs a list of messages rather than a plain prompt.")
+            raise RequestError(f"{name} is not an option; {suggest(name, OPTIONS + CHAT_OPTIONS, 'options')}")
         options = self.defaults.options(given, seed)
         self._adapters.find(options.adapter)
         if "probes" in given or "steer" in given:
