@@ -136,6 +136,13 @@ def test_text_and_messages(start):
     assert [each.logprob for each in ours] == pytest.approx([each.logprob for each in theirs], abs=1e-4)
 
 
+@pytest.mark.parametrize("thinking", [True, False])
+def test_an_iterator_of_messages_gets_the_templates_options(start, thinking):
+    engine, chat = start(MINIATURE), [user("Why?")]
+    results = engine.loglikelihood([(iter(chat), [5, 6])], thinking=thinking, progress=False)
+    assert_scored(engine, [(engine.tokenizer.apply_chat_template(chat, thinking=thinking), [5, 6])], results)
+
+
 def test_a_chat_that_grows_between_pairs_is_read_each_time(start):
     engine, chat, as_ids = start(), [user("")], []
 

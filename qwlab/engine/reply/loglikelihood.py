@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from qwlab.checks import is_list
 from qwlab.engine.reply.prefix_tree import Node, build_tree, with_own_leaves
 from qwlab.engine.request.options import Options
-from qwlab.engine.request.parser import PROMPT_OPTIONS, RequestParser, is_chat, reusable
+from qwlab.engine.request.parser import PROMPT_OPTIONS, RequestParser, is_chat, listed, reusable
 from qwlab.engine.runtime import Runtime
 from qwlab.engine.sequence import Run, Sequence
 from qwlab.errors import QwlabError, RequestError
@@ -204,7 +204,7 @@ def _read_pairs(parser: RequestParser, given: Any, options: Mapping[str, Any]) -
         try:
             if not isinstance(item, list | tuple) or len(item) != 2:
                 raise RequestError(f"It must be (context, continuation); got {item!r:.80}.")
-            context, continuation = item
+            context, continuation = listed(item[0]), item[1]
             if pairs and _same(context, previous):
                 tokens = pairs[-1].context
             else:
