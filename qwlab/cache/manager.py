@@ -1,4 +1,4 @@
-"""Match, reserve, publish, fork and release, across the pages and the slots.
+"""The prefix cache: match, reserve, publish, fork and release, across the pages and the slots.
 
 Tokens are the truth, and anything here that no running sequence uses may be evicted. An id can be handed on while a
 step in flight still writes to it, because the device runs steps, and the copies before them, in order.

@@ -11,7 +11,7 @@ from qwlab.cache import file as cache_file
 from qwlab.cache.key import CacheKey
 from qwlab.cache.layout import CacheLayout
 from qwlab.cache.manager import CacheEntry
-from qwlab.cache.prefix import saved_lengths
+from qwlab.cache.snapshots import saved_lengths
 from qwlab.checks import suggest
 from qwlab.engine.request.parser import PROMPT_OPTIONS, Request
 from qwlab.engine.runtime import Runtime

@@ -9,7 +9,7 @@ from itertools import islice
 
 from qwlab.cache.key import CacheKey
 from qwlab.cache.manager import CacheManager
-from qwlab.cache.prefix import snapshot_lengths
+from qwlab.cache.snapshots import snapshot_lengths
 from qwlab.config import Config
 from qwlab.engine.drafts import COSTS
 from qwlab.engine.request.edits import edits_within
