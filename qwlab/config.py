@@ -11,9 +11,9 @@ from typing import Any
 from qwlab.checks import suggest
 from qwlab.envfile import read_env_file
 from qwlab.errors import ConfigError
-from qwlab.settings import DEFAULT_MODEL, SETTINGS, Settings
+from qwlab.settings import SETTINGS, Settings
 
-__all__ = ["DEFAULT_MODEL", "SETTINGS", "Config"]
+__all__ = ["SETTINGS", "Config"]
 
 _BY_NAME = {setting.name: setting for setting in SETTINGS}
 

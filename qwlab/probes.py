@@ -54,9 +54,7 @@ class Probe:
     _: KW_ONLY
     name: str | None = None  # of its reading; by default the kind
     top: int = 5  # tokens that the lens keeps, or features
-    bins: int | range = (
-        64  # the most that attention cuts the prompt into, or their first positions; the rest is one more
-    )
+    bins: int | range = 64  # of attention: the most in the prompt, or their first positions; the rest is one more
     ids: int | Iterable[int] | None = None  # the only tokens whose logits are kept
     # For features. These are copied when the probe is first used, so make it once and use it for many requests.
     encoder: Any = field(default=None, repr=False, hash=False)  # [features, hidden]

@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 import torch
 
-from qwlab.config import DEFAULT_MODEL, SETTINGS, Config
+from qwlab.config import Config
 from qwlab.errors import ConfigError
+from qwlab.settings import DEFAULT_MODEL, SETTINGS
 from tests.support.engines import MINIATURE
 from tests.support.paths import ROOT
 

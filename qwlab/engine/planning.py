@@ -36,7 +36,7 @@ def require_config(config: object) -> None:
 
 
 def plan(config: Config | None = None) -> MemoryPlan:
-    """How memory would divide on a GPU or, with DEVICE=cpu, on a CPU. Reads the model's config.json and no device."""
+    """How memory would divide on a GPU or, with DEVICE=cpu, on a CPU. Reads no weights and asks no device."""
     from qwlab.loader.metadata import read_metadata
 
     config = Config() if config is None else config

@@ -56,8 +56,8 @@ class Run:
     options: Options
     start: int  # the reply is tokens[start:]
     limit: int  # the most tokens that the sequence may reach
-    marks: tuple[int, ...] = ()  # these two are its `Request`'s
-    remote: bool = False
+    marks: tuple[int, ...] = ()  # its `Request`'s, and where its first edit and its first image begin
+    remote: bool = False  # as in its `Request`
     ends_at: Callable[[int], bool] | None = None  # told each token; True if a stop string is complete
     on_finish: Callable[["Run"], None] | None = None
     guide: Guide | None = None

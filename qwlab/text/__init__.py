@@ -1,1 +1,1 @@
-"""Between text and token ids: the tokenizer, chat templates, streaming and reply parsing. Free of torch."""
+"""Between text and token ids: the tokenizer, chat templates, images, grammars and reply parsing. Free of torch."""
