@@ -3,6 +3,7 @@
 import json
 import uuid
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from qwlab.engine.reply.completion import Piece, Usage
@@ -14,6 +15,11 @@ from qwlab.text.tokenizer import Tokenizer
 to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 Batch = list[tuple[int, Piece]]  # what arrived together: a piece, and the index of its choice
+
+
+@dataclass(frozen=True)
+class McpPiece(Piece):
+    mcp_calls: list[dict[str, Any]] = field(default_factory=list)  # that the server ran, with their results
 
 
 def new_id(prefix: str) -> str:

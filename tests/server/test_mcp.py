@@ -12,7 +12,8 @@ import pytest
 from qwlab import ConfigError
 from qwlab.cli import chat, main
 from qwlab.server.mcp.config import read_mcp_config
-from qwlab.server.mcp.tools import MAX_ROUNDS, McpTools
+from qwlab.server.mcp.rounds import MAX_ROUNDS
+from qwlab.server.mcp.tools import McpTools
 from tests.server.helpers import (
     CHAT,
     MESSAGES,

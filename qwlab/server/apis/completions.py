@@ -6,15 +6,15 @@ import math
 import re
 import time
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 from pydantic import Field
 
 from qwlab.checks import whole
 from qwlab.engine.reply.completion import Piece
-from qwlab.server.answers import Answer, Batch, new_id, to_json
+from qwlab.server.answers import Answer, Batch, McpPiece, new_id, to_json
 from qwlab.server.errors import ApiError
-from qwlab.server.mcp.chat import McpPiece
 from qwlab.server.protocol import Body, ChatBody, Fields, Messages, Query, schema_of, stops
 
 MAX_CHOICES = 128  # n
@@ -289,7 +289,7 @@ def _joined(pieces: list[Piece]) -> Piece:
     return McpPiece(text, reasoning, finish_reason=pieces[-1].finish_reason, usage=pieces[-1].usage, **lists)
 
 
-def _padded(tops: list[dict[int, float]] | None) -> "itertools.chain[dict[int, float]]":
+def _padded(tops: list[dict[int, float]] | None) -> Iterator[dict[int, float]]:
     return itertools.chain(tops or (), itertools.repeat({}))
 
 

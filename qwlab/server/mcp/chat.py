@@ -3,10 +3,11 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 from qwlab.engine.reply.completion import Piece, Usage
+from qwlab.server.answers import McpPiece
 from qwlab.server.choices import Pieces
 from qwlab.server.errors import ApiError
 from qwlab.server.mcp.rounds import Rounds
@@ -15,11 +16,6 @@ from qwlab.server.protocol import Query
 from qwlab.text.messages import plain_tools
 
 Ask = Callable[[list[Any], dict[str, Any]], Awaitable[Pieces]]
-
-
-@dataclass(frozen=True)
-class McpPiece(Piece):
-    mcp_calls: list[dict[str, Any]] = field(default_factory=list)  # that the server ran, with their results
 
 
 def offer_tools(query: Query, mcp: McpTools) -> tuple[Query, set[str]]:

@@ -27,9 +27,4 @@ class Rounds:
         self.messages.append({"role": "assistant", **said})
 
     def add_result(self, call: Mapping[str, Any], result: str) -> None:
-        self.messages.append(tool_message(call, result))
-
-
-def tool_message(call: Mapping[str, Any], result: str) -> dict[str, Any]:
-    """The message that answers one of a Completion's `tool_calls`."""
-    return {"role": "tool", "tool_call_id": call["id"], "content": result}
+        self.messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})

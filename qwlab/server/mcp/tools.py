@@ -18,9 +18,6 @@ from typing import Any, Self
 from qwlab.errors import ConfigError
 from qwlab.server.mcp.config import read_mcp_config
 from qwlab.server.mcp.link import Link, cause_of
-from qwlab.server.mcp.rounds import MAX_ROUNDS, Rounds, tool_message
-
-__all__ = ["MAX_ROUNDS", "McpTools", "Rounds", "tool_message"]
 
 MAX_RESULT_CHARACTERS = 50_000
 MAX_NAME = 64
