@@ -19,7 +19,7 @@ FAILED, INTERRUPTED, BROKEN_PIPE = 1, 130, 141
 COMMANDS = {
     "chat": (chat, "answer one message, or hold a conversation"),
     "complete": (complete, "continue prompts; only the replies go to standard output"),
-    "serve": (serve, "answer OpenAI's API over HTTP"),
+    "serve": (serve, "answer OpenAI's and Anthropic's APIs over HTTP"),
     "plan": (plan, "say whether a model fits and how memory divides, without its weights"),
     "check": (check, "test that a checkpoint gives sense and that the fast path agrees with plain torch"),
     "bench": (bench, "measure prefill and decoding speed"),

@@ -3,7 +3,7 @@
 import os
 import sys
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import nullcontext
 from typing import Any
 
@@ -83,10 +83,9 @@ class Conversation:
         system: str | None,
         opening: list[str],
         options: dict[str, Any],
-        images: Sequence[dict[str, Any]] = (),
+        images: list[dict[str, Any]],
     ) -> None:
-        self.images = images
-        self.engine, self.mcp, self.opening, self.options = engine, mcp, opening, options
+        self.engine, self.mcp, self.opening, self.options, self.images = engine, mcp, opening, options, images
         self.system = [{"role": "system", "content": system}] if system else []
         self.turns: list[list[dict[str, Any]]] = []
 
