@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from qwlab.loader.checkpoint import Shape
 from qwlab.loader.families import read_biased, read_spec, text_fields
 from qwlab.loader.fields import Fields
 from qwlab.loader.formats.auto_round import read_auto_round
@@ -15,7 +16,7 @@ from qwlab.loader.formats.fp8 import read_fp8
 from qwlab.loader.formats.gptq import read_gptq
 from qwlab.loader.formats.modelopt import read_modelopt
 from qwlab.loader.formats.rounding import rounded_form
-from qwlab.loader.layout import ROUTER_MULTIPLE, Shape, model_layout
+from qwlab.loader.layout import ROUTER_MULTIPLE, model_layout
 from qwlab.loader.sources import Form, Scheme
 from qwlab.loader.tower import TowerFiles, find_tower, tower_in_config
 from qwlab.spec import ModelSpec

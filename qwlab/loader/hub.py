@@ -49,14 +49,8 @@ def locate(model: str, *, weights: bool = True) -> Path:
     choose = partial(_choose_gguf_parts, repository, name)
     if folder := _download(repository, choose) if weights else _cached(repository, choose):
         return folder / part_names(name)[0]
-    command = shlex.join(
-        [
-            "hf",
-            "download",
-            *repository.replace("@", " --revision ").split(),
-            *choose(Path(), _list_files(repository)[1]),
-        ]
-    )
+    parts = choose(Path(), _list_files(repository)[1])
+    command = shlex.join(["hf", "download", *repository.replace("@", " --revision ").split(), *parts])
     raise CheckpointError(f"Planning for {model} needs the file itself. Start an engine on it, or run `{command}`.")
 
 
@@ -88,11 +82,8 @@ def _choose_model_files(model: str, weights: bool, folder: Path, names: list[str
         if any(name.lower().endswith(".gguf") for name in names):
             raise no_weights_error(model, names)
         raise CheckpointError(f"{model} has no config.json, so qwlab cannot run it.")
-    small = [
-        name
-        for name in ((*CONFIGS, *TOKENIZER_FILES, *PROCESSOR_FILES, INDEX) if weights else CONFIGS)
-        if name in names
-    ]
+    wanted = (*CONFIGS, *TOKENIZER_FILES, *PROCESSOR_FILES, INDEX) if weights else CONFIGS
+    small = [name for name in wanted if name in names]
     if not weights or (INDEX in names and not (folder / INDEX).exists()):
         return small  # the index will say which weights
     return small + weight_files(model, folder, names)[0]

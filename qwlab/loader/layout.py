@@ -21,7 +21,7 @@ def model_layout(spec: ModelSpec) -> Layout:
     if not spec.tied_head:
         layout.linears["lm_head"] = (spec.vocab_size, spec.hidden_size)
     for index, block in enumerate(spec.blocks):
-        add_block(layout, spec, block, f"layers.{index}")
+        _add_block(layout, spec, block, f"layers.{index}")
     if spec.draft_vocab_size:
         add_draft_head(layout, spec)
     return layout
@@ -31,11 +31,11 @@ def add_draft_head(layout: Layout, spec: ModelSpec) -> Layout:
     for norm in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
         layout.tensors[f"mtp.{norm}.weight"] = (spec.hidden_size,)
     layout.linears["mtp.fc"] = (spec.hidden_size, 2 * spec.hidden_size)
-    add_block(layout, spec, spec.draft_block, "mtp.layers.0")
+    _add_block(layout, spec, spec.draft_block, "mtp.layers.0")
     return layout
 
 
-def add_block(layout: Layout, spec: ModelSpec, block: BlockSpec, name: str) -> None:
+def _add_block(layout: Layout, spec: ModelSpec, block: BlockSpec, name: str) -> None:
     norms = ["input", "post_attention"] + (["post_self_attn", "post_mlp"] if spec.post_norms else [])
     for norm in norms:
         layout.tensors[f"{name}.{norm}_layernorm.weight"] = (spec.hidden_size,)

@@ -85,9 +85,8 @@ def read_compressed(fields: Fields) -> CompressedScheme:
             desc_act |= weights.values.get("actorder") in ("group", "dynamic", True)
             targets, form = group.get("targets", list), _form(weights)
             forms += [(pattern(target), form) for target in targets]
-            by_class += (
-                [(re.compile("(?!mtp)"), form)] if "Linear" in targets else []
-            )  # transformers drops the MTP head
+            if "Linear" in targets:
+                by_class.append((re.compile("(?!mtp)"), form))  # transformers drops the MTP head
     return CompressedScheme(blocks, forms=(*forms, *by_class), desc_act=desc_act)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from qwlab.errors import CheckpointError
-from qwlab.loader.checkpoint import TensorInfo
+from qwlab.loader.checkpoint import FLOATS, TensorInfo
 from qwlab.loader.files import first_bytes, refuse_lfs_pointer
 
 MAGIC = b"GGUF"
@@ -26,6 +26,13 @@ def part_names(name: str) -> list[str]:
     match = _PART.fullmatch(name)
     parts = [f"{match[1]}-{part + 1:05}-of-{match[2]}{match[3]}" for part in range(int(match[2]))] if match else []
     return parts if name in parts else [name]
+
+
+def decodable_types() -> tuple[str, ...]:
+    """Floats, and whatever else the gguf package can expand."""
+    import gguf
+
+    return tuple(dict.fromkeys((*FLOATS, *(kind.name for kind in gguf.quants._type_traits))))
 
 
 def read_header(path: Path) -> Header:

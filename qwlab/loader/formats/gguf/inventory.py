@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from qwlab.errors import CheckpointError
-from qwlab.loader.checkpoint import TensorInfo, Unclaimed
+from qwlab.loader.checkpoint import Shape, TensorInfo, Unclaimed
 from qwlab.loader.formats.gguf.blocks import BLOCK_TYPES, Blocks
-from qwlab.loader.formats.gguf.header import Header
+from qwlab.loader.formats.gguf.header import Header, decodable_types
 from qwlab.loader.inventory import Inventory, Linear
-from qwlab.loader.layout import Layout, Shape, model_layout
+from qwlab.loader.layout import Layout, model_layout
 from qwlab.loader.sources import Form
 from qwlab.spec import ModelSpec
 
@@ -38,8 +38,7 @@ class GgufInventory(Inventory):
 
         self.paths, self.left = list(header.paths), Unclaimed(header.entries, header.paths[0], "GGUF header")
         self.tensors, self.linears, self.experts = {}, {}, {}
-        self._spec, self._exact = spec, exact
-        self._decodable = ("F16", "F32", "F64", *(kind.name for kind in gguf.quants._type_traits))
+        self._spec, self._exact, self._decodable = spec, exact, decodable_types()
         architecture = header.values["general.architecture"]
         names = gguf.MODEL_ARCH["QWEN35MOE" if architecture == "qwen3next" else architecture.upper()]
         self._names = gguf.get_tensor_name_map(names, len(spec.blocks) + 1)
@@ -110,20 +109,17 @@ class GgufInventory(Inventory):
         return form if self._exact else form._replace(scale_dtype=torch.float16)
 
     def _linear(self, module: str, shape: Shape) -> Linear:
-        name, rows, columns = self._name(module), self._row_order(module), None
+        name, rows, columns, delta = self._name(module), self._row_order(module), None, self._spec.delta
         joined = re.sub("ssm_(beta|alpha)", "ssm_ba", name) + ".weight"
-        if (
-            "ssm_ba." in joined and joined in self.left and self._spec.delta
-        ):  # Qwen3-Next: each key head's b, then its a
+        if "ssm_ba." in joined and joined in self.left and delta:  # Qwen3-Next: each key head's b, then its a
             entry, first = self._matrix(joined, (2 * shape[0], shape[1])), module.endswith("_b")
-            rows = (
-                torch.arange(2 * shape[0], device="cpu").view(self._spec.delta.key_heads, 2, -1)[:, 1 - first].flatten()
-            )
-            self.left |= {joined: entry} if first else {}
+            rows = torch.arange(2 * shape[0], device="cpu").view(delta.key_heads, 2, -1)[:, 1 - first].flatten()
+            if first:  # a takes it next
+                self.left[joined] = entry
         else:
             entry = self._matrix(f"{name}.weight", shape)
         form = self._form(entry)
-        if module.endswith("linear_attn.out_proj") and (delta := self._spec.delta):
+        if module.endswith("linear_attn.out_proj") and delta:
             columns, group = self._value_order(delta.value_dim), math.gcd(form.group if form else 1, delta.value_dim)
             form = form._replace(group=group) if form and group >= min(form.group, 32) else None
         bias = self.left.take(f"{name}.bias", shape[:1]) if name.rpartition(".")[2] in self._biased else None

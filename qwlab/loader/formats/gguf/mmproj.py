@@ -1,9 +1,9 @@
 """A GGUF model's vision tower, which llama.cpp keeps in an `mmproj` file of its own."""
 
 from qwlab.errors import CheckpointError
-from qwlab.loader.checkpoint import FLOATS, Unclaimed
+from qwlab.loader.checkpoint import Unclaimed
 from qwlab.loader.fields import Fields
-from qwlab.loader.formats.gguf.header import Header, read_header
+from qwlab.loader.formats.gguf.header import Header, decodable_types, read_header
 from qwlab.loader.tower import TowerFiles, axes_of, channel_values, checked
 from qwlab.spec import ModelSpec, VisionSpec
 
@@ -48,8 +48,6 @@ def tower_beside(model: Header, text: ModelSpec) -> TowerFiles:
 
 
 def _read(header: Header, text: ModelSpec, axes: tuple[int, ...]) -> TowerFiles:
-    import gguf
-
     path = header.paths[0]
     keys = Fields({key.removeprefix("clip.vision."): value for key, value in header.values.items()}, str(path))
     keys.require(
@@ -69,8 +67,7 @@ def _read(header: Header, text: ModelSpec, axes: tuple[int, ...]) -> TowerFiles:
         mean=channel_values(keys, "image_mean"),
         std=channel_values(keys, "image_std"),
     )
-    left, tensors = Unclaimed(header.entries, path, "GGUF header"), {}
-    types = (*FLOATS, *(kind.name for kind in gguf.quants._type_traits))
+    left, tensors, types = Unclaimed(header.entries, path, "GGUF header"), {}, decodable_types()
     for name, shape in checked(spec, text, str(path)).shapes().items():
         stored = name
         for ours, theirs in _NAMES.items():
