@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from qwlab.checks import whole
 from qwlab.engine.engine import InferenceEngine
@@ -50,12 +51,14 @@ class Twins(Stored):
 
 def swap_each(engine: InferenceEngine, tokens: int = 20) -> Twins:
     """Read a random prompt and decode two tokens in plain torch, then with each op's kernel in turn, then with all."""
+    if not isinstance(engine.model, nn.Module):
+        raise ConfigError("Ops are swapped in this process, so set TENSOR_PARALLEL_SIZE=1 and WORKER_PROCESS=off.")
     kernels = engine.runtime.worker.ops
     if kernels is TORCH:
         raise ConfigError(
             "This engine has no kernels to swap in. Set KERNELS=triton and, with no GPU, TRITON_INTERPRET=1."
         )
-    prompt = random.Random(0).choices(range(engine.model.spec.vocab_size), k=whole("tokens", tokens, 2))
+    prompt = random.Random(0).choices(range(engine.runtime.spec.vocab_size), k=whole("tokens", tokens, 2))
     # The bias makes every run decode the same tokens, and leaves the log-probabilities the model's own.
     options = {"logit_bias": {prompt[0]: 1e4}, "temperature": 0, "ignore_eos": True}
 

@@ -228,3 +228,13 @@ def test_the_figures_show_what_was_recorded(engine):
     high, low, preemptions, *_ = plots.plot_pool(engine).lines
     assert (high.get_ydata()[0], low.get_ydata()[0]) == (64 * 0.95, 64 * 0.85)
     assert len(preemptions.get_xdata()) == engine.trace.count("preempt") > 0
+
+
+def test_a_model_in_another_process_is_profiled_without_its_ops(engine):
+    with InferenceEngine(engine.config.replace(worker_process=True)) as remote:
+        profile = profile_context(remote, [64])
+        with pytest.raises(ConfigError, match="WORKER_PROCESS=off"):
+            swap_each(remote)
+    assert [row["length"] for row in profile.lengths] == [64] and profile.ops == []
+    with pytest.raises(RequestError, match="WORKER_PROCESS=off"):
+        profile.by_op()

@@ -13,6 +13,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from qwlab.checks import whole
 from qwlab.engine.engine import InferenceEngine
 from qwlab.engine.trace import StepRecord
@@ -71,7 +73,8 @@ class ContextProfile(Stored):
 
         if not self.ops:
             raise RequestError(
-                "This profile has no times by op. They need ops=True, TENSOR_PARALLEL_SIZE=1 and a run to its end."
+                "This profile has no times by op. They need ops=True, TENSOR_PARALLEL_SIZE=1, WORKER_PROCESS=off and a "
+                "run to its end."
             )
         return pandas.DataFrame(self.ops)
 
@@ -87,13 +90,13 @@ def profile_context(
 ) -> ContextProfile:
     """Time a prompt of each length: random ids, or the start of `text`, which the profile records by its `name`.
 
-    `progress(stage, tokens read, length)` is called after each step. Ops can be timed only with one rank, and by
-    default then are. An interrupt or an error carries what was finished as its `profile`.
+    `progress(stage, tokens read, length)` is called after each step. Ops can be timed only if the model is in this
+    process, and by default then are. An interrupt or an error carries what was finished as its `profile`.
     """
     ids = None if text is None else text_ids(engine, text)
     lengths = check_lengths(engine, lengths, len(ids) if ids else None)
     tell = progress or (lambda *_: None)
-    ops = len(engine.memory().devices) == 1 if ops is None else ops
+    ops = isinstance(engine.model, nn.Module) if ops is None else ops
     limits = Limits.of(engine) if ops else Limits(0.0, 0.0)
     profile = ContextProfile(Conditions.of(engine), *limits, [], [], [], (name or "a text") if ids else "random tokens")
     draw = partial(random.Random().choices, range(engine.model.spec.vocab_size))

@@ -146,7 +146,7 @@ class Profiler(Task):
             name = self.prompt.get("name")
             self.profile = profile_context(engine, self.lengths, text=self._text, name=name, progress=tell)
             if not self.profile.ops:
-                outcome["status"] += " Times by layer and op need TENSOR_PARALLEL_SIZE=1."
+                outcome["status"] += " Times by layer and op need TENSOR_PARALLEL_SIZE=1 and WORKER_PROCESS=off."
         except KeyboardInterrupt as interrupt:
             self.profile, outcome = getattr(interrupt, "profile", None), {"status": "Stopped."}
         except Exception as error:  # nobody is on this thread to catch it, so it goes on the page
