@@ -145,3 +145,18 @@ def test_every_workload_runs_what_it_says_and_can_be_drawn(start):
     )
     result = replace(Benchmark.begin(engine, 1, 0), rows=list(rows.values()))
     assert len(plot_bench(result).patches) == 6 and "gap_p99_ms" in repr(result)
+
+
+@pytest.mark.parametrize(
+    ("file", "rate", "first"),
+    [
+        ("smollm2-cpu.json", "decode_tokens_per_s", "1x128+64, qwlab"),
+        ("serving.json", "served_tokens_per_s", "1x128+512"),
+    ],
+)
+def test_every_row_has_a_bar_of_its_own(file, rate, first):
+    result = Benchmark.load(DATA / "benchmarks" / file)
+    ax = plot_bench(result)
+    bars = {round(bar.get_center()[1]): bar.get_width() for bar in ax.patches}
+    assert [bars[place] for place in sorted(bars, reverse=True)] == [row[rate] for row in result.rows]
+    assert ax.get_yticklabels()[-1].get_text() == first

@@ -16,6 +16,8 @@ from qwlab.lab.stored import Conditions
 from qwlab.lab.studies import BatchStudy
 from qwlab.lab.watermarks import Recording
 
+RATES = ("tokens_per_s", "decode_tokens_per_s", "served_tokens_per_s")  # a benchmark's row has one of these
+
 
 def plot_latency(source: InferenceEngine | Recording, ax: Axes | None = None) -> Axes:
     """The time of each step in the trace, with steps that read a prompt set apart from those that only decode."""
@@ -99,8 +101,9 @@ def plot_bench(benchmark: Benchmark, ax: Axes | None = None) -> Axes:
     rows, source = benchmark.rows[::-1], benchmark.conditions
     ax = frame(ax, source, "Decoding speed", "tokens per second, all together", "", height=1.8 + 0.3 * len(rows))
     ax.grid(False)
-    rates = [row["tokens_per_s" if "tokens_per_s" in row else "decode_tokens_per_s"] for row in rows]
-    bars = ax.barh([row["case"] for row in rows], rates, 0.6, color=BLUE)
+    rates = [next(row[name] for name in RATES if name in row) for row in rows]
+    names = [", ".join(row[part] for part in ("case", "engine") if part in row) for row in rows]
+    bars = ax.barh(range(len(rows)), rates, 0.6, color=BLUE, tick_label=names)
     waits = [f", first after {number(row['first_token_ms'])} ms" if "first_token_ms" in row else "" for row in rows]
     ax.bar_label(
         bars, [number(rate) + wait for rate, wait in zip(rates, waits, strict=True)], padding=4, fontsize="small"
