@@ -8,7 +8,7 @@ import weakref
 
 import pytest
 
-from qwlab import Config, EngineError, InferenceEngine, RequestError, plan
+from qwlab import Config, ConfigError, EngineError, InferenceEngine, RequestError, plan
 from qwlab.lab import plots
 from qwlab.lab.context import ContextProfile, profile_context
 from qwlab.lab.watermarks import crowd
@@ -179,3 +179,11 @@ def test_closed_widgets_are_freed(widgets, engine):
     gc.collect()
     assert [reference() for reference in references] == [None] * 5
     assert set(ipywidgets.widgets.widget._instances) == before
+
+
+def test_a_widget_says_what_it_takes_first(widgets, engine):
+    for kind in (widgets.Chat, widgets.Inspector, widgets.MemoryView, widgets.Profiler):
+        with pytest.raises(RequestError, match=f"{kind.__name__} takes an InferenceEngine first, not Config"):
+            kind(engine.config)
+    with pytest.raises(ConfigError, match="Expected a Config, not InferenceEngine"):
+        widgets.Planner(engine)

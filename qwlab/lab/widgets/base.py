@@ -173,11 +173,15 @@ class EngineWidget(Widget):
     source = traitlets.Unicode().tag(sync=True)
 
     def __init__(self, engine: InferenceEngine, **traits: Any) -> None:
-        if not isinstance(engine, InferenceEngine):
-            raise RequestError(f"{type(self).__name__} takes an InferenceEngine first, not {type(engine).__name__}.")
-        self._engine = engine
+        self._engine = self._checked(engine)
         self._names = [name for name, value in list(_variables().items()) if value is engine]
         super().__init__(source=Conditions.of(engine).line, **traits)
+
+    @classmethod
+    def _checked(cls, engine: object) -> InferenceEngine:
+        if not isinstance(engine, InferenceEngine):
+            raise RequestError(f"{cls.__name__} takes an InferenceEngine first, not {type(engine).__name__}.")
+        return engine
 
     @property
     def engine(self) -> InferenceEngine:

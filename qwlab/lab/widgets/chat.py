@@ -61,7 +61,7 @@ class Chat(Task):
         self, engine: InferenceEngine, system: str | None = None, *, path: Path | str | None = None, **options: Any
     ) -> None:
         options = {"logprobs": 5, "max_new_tokens": 1024} | options
-        request = engine.runtime.parser.read([{"role": "user", "content": "Hi"}], options, chat=True)
+        request = self._checked(engine).runtime.parser.read([{"role": "user", "content": "Hi"}], options, chat=True)
         controls = {name: getattr(request.options.sampling, name) for name in ("temperature", "top_p", "top_k")}
         controls |= {
             name: options.pop(name, None) for name in ("max_new_tokens", "seed", "thinking", "thinking_budget")

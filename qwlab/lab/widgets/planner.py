@@ -6,7 +6,7 @@ from typing import Any
 import traitlets
 
 from qwlab.config import Config
-from qwlab.engine.planning import plan, plan_for
+from qwlab.engine.planning import plan, plan_for, require_config
 from qwlab.errors import QwlabError
 from qwlab.lab.plots.canvas import memory_parts
 from qwlab.lab.synthetic.presets import PRESETS, preset_metadata
@@ -51,6 +51,7 @@ class Planner(Widget):
 
     def __init__(self, config: Config | None = None) -> None:
         config = Config() if config is None else config
+        require_config(config)
         self._config = config.replace(device="cuda")
         own = [] if config.model_is_default else [config.model_path]
         models = list(dict.fromkeys([*own, *_PRESETS]))
