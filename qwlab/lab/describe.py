@@ -1,4 +1,4 @@
-"""A token, a reply or an engine in a few words, for the terminal and the widgets."""
+"""A token, a reply or an engine in a few words, for the terminal, the figures and the widgets."""
 
 from qwlab.engine.engine import InferenceEngine
 from qwlab.engine.reply.completion import Completion
@@ -28,6 +28,10 @@ def spell(tokenizer: Tokenizer, token: int, before: bytes = b"") -> str:
     if not (tokenizer.available and tokenizer.has_text(token)):
         return f"<{token}>"
     return (before + tokenizer.token_bytes(token)).decode(errors="backslashreplace")
+
+
+def token_text(engine: InferenceEngine, token: int) -> str:
+    return spell(engine.tokenizer, token) if engine.tokenizer.available else str(token)
 
 
 def count(n: int, noun: str) -> str:

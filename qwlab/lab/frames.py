@@ -10,7 +10,7 @@ import pandas
 from qwlab.engine.engine import InferenceEngine
 from qwlab.engine.reply.completion import Completion
 from qwlab.errors import RequestError
-from qwlab.lab.describe import spell
+from qwlab.lab.describe import token_text
 
 __all__ = ["replies_frame", "tokens_frame"]
 
@@ -39,7 +39,3 @@ def tokens_frame(engine: InferenceEngine, reply: Completion) -> pandas.DataFrame
         for token, logprob, top in zip(reply.tokens, reply.logprobs, reply.top_logprobs, strict=True)
     ]
     return pandas.DataFrame(rows, columns=["token", "text", "logprob", "probability", "likeliest"])
-
-
-def token_text(engine: InferenceEngine, token: int) -> str:
-    return spell(engine.tokenizer, token) if engine.tokenizer.available else str(token)

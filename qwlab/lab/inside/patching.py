@@ -8,7 +8,7 @@ from qwlab.checks import whole
 from qwlab.engine.engine import InferenceEngine, Messages, Prompt
 from qwlab.engine.request.places import read_layers
 from qwlab.errors import RequestError
-from qwlab.lab.frames import token_text
+from qwlab.lab.describe import token_text
 from qwlab.lab.inside.runs import reading_of, run_all
 from qwlab.lab.stored import Conditions, Stored, Table
 from qwlab.probes import WRITABLE, Layers, Patch, Positions, Probe, Reading

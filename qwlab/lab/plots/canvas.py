@@ -65,8 +65,10 @@ def draw_differences(ax: Axes, lines: list[tuple[str, list[float], int | None]])
 
 
 def legend(ax: Axes, columns: int = 4) -> Axes:
-    """Under the x label, where it covers nothing."""
-    ax.legend(loc="upper center", bbox_to_anchor=(0.5, 0), borderaxespad=3.6, ncols=columns, frameon=False)
+    """Under the x label, where it covers nothing. Labels may hold a user's names, so none is read as maths."""
+    box = ax.legend(loc="upper center", bbox_to_anchor=(0.5, 0), borderaxespad=3.6, ncols=columns, frameon=False)
+    for entry in box.get_texts():
+        entry.set_parse_math(False)
     return ax
 
 

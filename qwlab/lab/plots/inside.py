@@ -10,7 +10,7 @@ from matplotlib.colors import CenteredNorm, LinearSegmentedColormap, LogNorm, Po
 
 from qwlab.engine.engine import InferenceEngine
 from qwlab.errors import RequestError
-from qwlab.lab.frames import token_text
+from qwlab.lab.describe import token_text
 from qwlab.lab.inside import Directions, ExpertStudy, Patching, Sweep, expert_use
 from qwlab.lab.plots.canvas import BLUE, GREY, LAYERS, ORANGE, frame, legend, number, series, token_label, whole_ticks
 from qwlab.lab.stored import Conditions
@@ -129,9 +129,7 @@ def plot_masking(study: ExpertStudy, ax: Axes | None = None) -> Axes:
             mine = rows[rows.choice == choice]
             ax.plot(mine.masked, mine.loss - mine.loss.iloc[0], linestyle=line, label=label, **series(index))
     ax.xaxis.set_major_locator(whole_ticks())
-    for entry in legend(ax, min(len(texts), 5)).get_legend().get_texts():  # type: ignore[union-attr]
-        entry.set_parse_math(False)
-    return ax
+    return legend(ax, min(len(texts), 5))
 
 
 def plot_directions(directions: Directions, ax: Axes | None = None) -> Axes:
@@ -164,9 +162,7 @@ def plot_sweep(sweep: Sweep, ax: Axes | None = None, *, names: tuple[str, str] |
     for level, name, line in ((1, positive, "--"), (0, negative, ":")):
         ax.axhline(level, color=BLUE, linestyle=line, linewidth=1, label=f"effect {level}: like {name}")
     right.set_ylim(0, None)
-    for entry in legend(ax, 2 if names is None else 3).get_legend().get_texts():  # type: ignore[union-attr]
-        entry.set_parse_math(False)
-    return ax
+    return legend(ax, 2 if names is None else 3)
 
 
 def plot_patching(sweep: Patching, ax: Axes | None = None) -> Axes:

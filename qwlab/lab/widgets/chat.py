@@ -26,6 +26,8 @@ from qwlab.lab.widgets.turns import draw_question, draw_turn, static_copy
 
 FRAME_S = 0.1  # a message for every token would slow generation down
 COLOURED_TURNS = 4  # older ones are sent without their tokens until asked for, so that a long conversation stays cheap
+# Those that the page may call by name.
+_METHODS = "ask edit regenerate branch switch remove clear undo load inspect attach detach stop".split()
 
 
 class _Job(NamedTuple):
@@ -205,12 +207,8 @@ class Chat(Task):
                 return "exists"
             self.save(path)
             self._tell(f"Saved to {os.path.abspath(os.path.expanduser(path))}.")
-        elif kind in ("ask", "edit", "regenerate", "branch", "switch", "remove", "clear", "undo", "load", "inspect"):
+        elif kind in _METHODS:
             getattr(self, kind)(**arguments)
-        elif kind in ("attach", "detach"):
-            getattr(self, kind)(**arguments)
-        elif kind == "stop":
-            self.stop()
         return None
 
     def _hold(self, images: list[str]) -> None:
