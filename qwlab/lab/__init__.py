@@ -1,8 +1,11 @@
 """Tools around the engine, which imports none of them.
 
-Checkpoints to try it on: `tiny`, `synthetic` and `random_adapter`. Whether it is right: `check` and `twins`. How fast
-it is: `bench`, `context` and `bench.profile`. The notebooks' experiments: `studies`, `inside`, `thinking`, `drafting`,
-`ranks` and `watermarks`. Their results are drawn by `plots` and `widgets`. Evals: `harness` and `compare`.
+Checkpoints to try it on: `tiny`, `synthetic` and `random_adapter`.
+Whether it is right: `check` and `twins`. Evals: `harness` and `compare`. Batch work on a cluster: `ray_data`.
+How fast it is: `bench`, `context`, `serving_bench`, and `peers` for other engines.
+The notebooks' experiments: `studies`, `inside`, `thinking`, `drafting`, `ranks` and `watermarks`. `fitting` suits their
+settings to a model, `texts` gives them prompts, and `record` makes the traces that they open with.
+Results: `stored` saves them, `frames` and `describe` put replies in tables and words, and `plots` and `widgets` draw.
 The chat widget's tree of turns is `conversation`, and `branch` continues a reply from one of its tokens.
 """
 
