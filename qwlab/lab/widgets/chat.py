@@ -26,6 +26,8 @@ from qwlab.lab.widgets.turns import draw_question, draw_turn, static_copy
 
 FRAME_S = 0.1  # a message for every token would slow generation down
 COLOURED_TURNS = 4  # older ones are sent without their tokens until asked for, so that a long conversation stays cheap
+# Those that the page may call by name.
+_METHODS = "ask edit regenerate branch switch remove clear undo load inspect attach detach stop".split()
 
 
 class _Job(NamedTuple):
@@ -61,7 +63,7 @@ class Chat(Task):
         self, engine: InferenceEngine, system: str | None = None, *, path: Path | str | None = None, **options: Any
     ) -> None:
         options = {"logprobs": 5, "max_new_tokens": 1024} | options
-        request = engine.runtime.parser.read([{"role": "user", "content": "Hi"}], options, chat=True)
+        request = self._checked(engine).runtime.parser.read([{"role": "user", "content": "Hi"}], options, chat=True)
         controls = {name: getattr(request.options.sampling, name) for name in ("temperature", "top_p", "top_k")}
         controls |= {
             name: options.pop(name, None) for name in ("max_new_tokens", "seed", "thinking", "thinking_budget")
@@ -205,12 +207,8 @@ class Chat(Task):
                 return "exists"
             self.save(path)
             self._tell(f"Saved to {os.path.abspath(os.path.expanduser(path))}.")
-        elif kind in ("ask", "edit", "regenerate", "branch", "switch", "remove", "clear", "undo", "load", "inspect"):
+        elif kind in _METHODS:
             getattr(self, kind)(**arguments)
-        elif kind in ("attach", "detach"):
-            getattr(self, kind)(**arguments)
-        elif kind == "stop":
-            self.stop()
         return None
 
     def _hold(self, images: list[str]) -> None:
