@@ -141,7 +141,7 @@ class MemoryPlan(Report):
         )
 
 
-def activation_bytes(spec: ModelSpec, tokens: int, prompt_rows: int, itemsize: int) -> int:
+def activation_bytes(spec: ModelSpec, tokens: int, prefills: int, itemsize: int) -> int:
     """The most that a step's temporaries take at once, with a quarter more for the allocator's gaps."""
     hidden, attention = spec.hidden_size, spec.attention
     queries = attention.heads * attention.head_dim
@@ -152,7 +152,7 @@ def activation_bytes(spec: ModelSpec, tokens: int, prompt_rows: int, itemsize: i
         width = experts.picks * (experts.width + hidden) + 3 * experts.shared_width + 3 * experts.count + hidden
         needs.append(tokens * width * itemsize)
     if delta := spec.delta:
-        chunks = tokens // CHUNK + prompt_rows * (1 + MAX_ROW_SNAPSHOTS)
+        chunks = tokens // CHUNK + prefills * (1 + MAX_ROW_SNAPSHOTS)
         width = 2 * (delta.channels + delta.value_heads * (delta.value_dim + 1))
         needs.append((tokens * width + chunks * delta.value_heads * CHUNK * (2 * CHUNK + 2)) * itemsize)
     return (max(needs) + 4 * tokens * hidden * itemsize) * 5 // 4
@@ -219,7 +219,8 @@ def plan_memory(
             fixed["speculation"] = DRAFTING_ROWS * ROUND * (journal + spec.vocab_size) * 4
         if on_gpu:
             fixed["graphs"] = 64 * 2**20 + 2 * activation_bytes(spec, graph_tokens, 1, itemsize)
-            fixed["graphs"] += (2 * len(MANY_GRAPHS) - len(FEW_GRAPHS)) * GRAPH_BYTES if graph_tokens > 1024 else 0
+            if graph_tokens > FEW_GRAPHS[-1]:
+                fixed["graphs"] += (2 * len(MANY_GRAPHS) - len(FEW_GRAPHS)) * GRAPH_BYTES
             fixed["CUDA runtime"] = RUNTIME_BYTES + (NCCL_BYTES if ranks > 1 and config.collectives != "gloo" else 0)
         plan = _divide(spec, config, budget, fixed, tokens, dtype, on_gpu, ranks, host)
         plans.append(replace(plan, speculation=speculation, dtype=dtype, graph_tokens=graph_tokens))

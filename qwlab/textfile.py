@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any
 
@@ -66,6 +66,6 @@ def expand_variables(text: str, variables: Mapping[str, str]) -> str:
     return _VARIABLE.sub(lambda use: variables[use[1]] if use[2] is None else variables.get(use[1]) or use[2], text)
 
 
-@cache
+@lru_cache(256)  # a server's clients can cause any number of messages
 def warn_once(message: str) -> None:
     logging.getLogger("qwlab").warning("%s", message)

@@ -1,6 +1,8 @@
 """Runtime: the parts of a loaded engine, and what happens to a sequence outside the scheduler."""
 
+import gc
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -26,24 +28,35 @@ from qwlab.text.images import ImageReader
 _NO_ROOM = "The vision tower was not loaded, since text would have lost length or speed to it. Set IMAGE_INPUT=on."
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Loading makes objects for 100,000 tensors, which Python's collector would keep walking through in vain."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 class Runtime:
     """Making one loads the model. `parser` turns a call into a `Request`, `submit` queues it, and `driver` waits."""
 
     def __init__(self, config: Config, trace: Trace, ids: Iterator[int]) -> None:
-        from qwlab.loader.metadata import read_metadata
-
         self.config, self.trace, self._ids = config, trace, ids
         self.name, self.folder = find_model(config, weights=True)
-        metadata = read_metadata(self.folder, config.quantize)
-        self.tokenizer = metadata.tokenizer(self.folder)
-        self.tokenizer.load()
+        with _without_collections():
+            from qwlab.loader.metadata import read_metadata
+            from qwlab.worker.start import start_worker
+
+            metadata = read_metadata(self.folder, config.quantize)
+            self.tokenizer = metadata.tokenizer(self.folder)
+            self.tokenizer.load()
+            self.worker = start_worker(config, self.folder, metadata)
         vocab_size = metadata.spec.vocab_size
         stop_ids = {token for token in metadata.stop_ids + self.tokenizer.eos_ids if 0 <= token < vocab_size}
         self.defaults = Defaults(vocab_size, tuple(stop_ids), metadata.generation)
-
-        from qwlab.worker.start import start_worker
-
-        self.worker = start_worker(config, self.folder, metadata)
         self.spec, self.plan = self.worker.spec, self.worker.plan
         self.guard = Guard(self.worker.abandon)
         self.loop = Loop(self.worker, config, trace)

@@ -20,7 +20,6 @@ from qwlab.loader.sources import Form, Plain, Source
 # Other parts of the model, a trainer's value head, and scales for activations and the KV cache, which stay at 16 bits.
 _UNUSED = r"rotary_emb\.inv_freq|(input|input_global|activation|[qkv])_scale|input_zero_point"
 SKIPPED = rf"(.*\.)?(mtp|visual|v_head)\.|.*\.({_UNUSED})$"
-PREFIXES = ("model.language_model.", "model.")
 
 
 class Linear(NamedTuple):

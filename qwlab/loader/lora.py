@@ -19,11 +19,11 @@ from qwlab.loader.fields import Fields
 from qwlab.loader.files import PICKLES, no_weights_error, read_json, refuse_lfs_pointer
 from qwlab.loader.formats.peft import MERGE, rank_of, refuse_settings, scale_of, targeted
 from qwlab.loader.hub import find_folder
-from qwlab.loader.inventory import PREFIXES
 from qwlab.loader.layout import model_layout
 from qwlab.spec import ModelSpec
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+PREFIXES = ("model.language_model.", "model.")
 _KEY = re.compile(r"base_model\.model\.((?:model\.|language_model\.)*)(layers\.\d+\..+)\.lora_([AB])\.weight")
 _VISION = re.compile(r"base_model\.model\.(model\.)?visual\.")
 _OUT_OF_REACH = {

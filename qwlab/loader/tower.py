@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from qwlab.spec import ModelSpec, VisionSpec
 
 SECTIONS = [11, 11, 10]  # of the text model's rotary pairs, how many turn by time, row and column
 ALIGNMENT = 128  # elements
+READERS = 4
 _SIZES = {
     "depth": "depth",
     "width": "hidden_size",
@@ -111,10 +113,11 @@ def load_tower(files: TowerFiles, device: torch.device, dtype: torch.dtype) -> d
     shapes = files.spec.shapes()
     sizes = [-(-math.prod(shape) // ALIGNMENT) * ALIGNMENT for shape in shapes.values()]
     tensors, whole = {}, torch.empty(sum(sizes), dtype=dtype, device=device)
-    for (name, shape), place in zip(shapes.items(), whole.split(sizes), strict=True):
-        parts = [_read(files.paths[entry.shard], entry) for entry in files.tensors[name]]
-        stored = parts[0] if len(parts) == 1 else torch.stack(parts, 2)
-        tensors[name] = place[: math.prod(shape)].view(shape).copy_(stored).detach()
+    with ThreadPoolExecutor(READERS) as pool:
+        read = pool.map(lambda name: [_read(files.paths[entry.shard], entry) for entry in files.tensors[name]], shapes)
+        for (name, shape), place, parts in zip(shapes.items(), whole.split(sizes), read, strict=True):
+            stored = parts[0] if len(parts) == 1 else torch.stack(parts, 2)
+            tensors[name] = place[: math.prod(shape)].view(shape).copy_(stored).detach()
     return tensors
 
 

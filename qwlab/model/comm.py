@@ -17,7 +17,7 @@ class Comm:
         """Rank r has written lines[r] of a contiguous [ranks, n]; fill in the others."""
 
     def most(self, number: int) -> int:
-        """The largest of the ranks' numbers. This waits on the host, so it is for start-up."""
+        """The largest of the ranks' numbers. This waits on the host, so it is not for steps."""
         return number
 
 

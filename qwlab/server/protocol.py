@@ -4,16 +4,15 @@ The engine checks the options that it knows by name, and the messages and tools.
 """
 
 import json
-import logging
 import sys
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from qwlab.checks import nearest
 from qwlab.server.errors import ApiError
+from qwlab.textfile import warn_once
 
 MAX_BODY_BYTES = 16 * 2**20  # 250,000 tokens take under 2 MiB as ids, and about 5 MiB as escaped Chinese
 MAX_DEPTH = 64
@@ -103,7 +102,7 @@ class Body(Fields):
         known = (*cls.model_fields, *SAME_NAME, *cls.REFUSED, *cls.QUIET)
         for name in [name for name in body.extras if name not in known][:MAX_LOGGED]:
             close = nearest(name, known, 0.75)
-            log_once(f"The field {name!r:.100} is ignored." + (f" Did you mean {close}?" if close else ""))
+            warn_once(f"The field {name!r:.100} is ignored." + (f" Did you mean {close}?" if close else ""))
         return body.query()
 
     def query(self) -> Query:
@@ -134,11 +133,6 @@ class ChatBody(Body):
         ours |= {"thinking_budget": self.thinking_budget, "template_options": template or None}
         ours |= {"continue_final_message": self.continue_final_message}
         return self._query([messages], options | {name: value for name, value in ours.items() if value is not None}, n)
-
-
-@lru_cache(256)
-def log_once(line: str) -> None:
-    logging.getLogger("qwlab").warning(line)
 
 
 def stops(given: str | list[Any], name: str) -> list[str]:

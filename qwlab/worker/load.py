@@ -20,7 +20,7 @@ from qwlab.spec import ModelSpec
 from qwlab.step import CHUNK
 from qwlab.worker.device import choose_ops, free_host_bytes, release_memory, shares_host_memory
 from qwlab.worker.offload import host_weights, move_to_host
-from qwlab.worker.ranks.placement import expected_weights
+from qwlab.worker.settle import expected_weights
 from qwlab.worker.worker import DeviceWorker
 
 log = logging.getLogger("qwlab")

@@ -12,11 +12,11 @@ from qwlab.errors import ConfigError
 from qwlab.loader.metadata import Metadata
 from qwlab.memory import MemoryPlan
 from qwlab.report import GIB
-from qwlab.worker.ranks.placement import plan_ahead, rank_counts, settle
+from qwlab.worker.ranks.placement import MOST_RANKS, rank_counts
+from qwlab.worker.settle import plan_ahead, settle
 
 Changes = dict[str, Any]
 Remedy = tuple[Changes, str]  # settings, and their cost
-MOST_RANKS = 8
 LARGEST_GIB = 1024
 
 

@@ -11,8 +11,9 @@ from qwlab.report import GIB
 from qwlab.worker.device import free_bytes, free_host_bytes, release_memory, shares_host_memory
 from qwlab.worker.load import load_worker
 from qwlab.worker.protocol import Worker
-from qwlab.worker.ranks.placement import place, plan_ahead, settle
+from qwlab.worker.ranks.placement import place
 from qwlab.worker.remedies import advised_plan
+from qwlab.worker.settle import plan_ahead, settle
 
 log = logging.getLogger("qwlab")
 

@@ -7,7 +7,7 @@ import pytest
 from qwlab import ConfigError, RequestError
 from qwlab.step import CHUNK
 from qwlab.worker.inputs import is_decode
-from qwlab.worker.ranks.placement import _for_invariance
+from qwlab.worker.settle import _for_invariance
 from tests.support.engines import EXACT, GREEDY, MINIATURE, assert_exact, ids, loop_of, user
 from tests.support.fake import FakeWorker
 

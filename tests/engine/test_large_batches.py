@@ -10,7 +10,7 @@ from qwlab.engine import scheduler
 from qwlab.lab.ranks import plan_preset
 from qwlab.lab.synthetic.presets import preset_metadata
 from qwlab.worker import deferred
-from qwlab.worker.ranks.placement import plan_ahead
+from qwlab.worker.settle import plan_ahead
 from tests.support.engines import (
     EXACT,
     GREEDY,

@@ -20,7 +20,7 @@ from qwlab.lab.synthetic.presets import PRESETS
 from qwlab.loader.metadata import parse_metadata
 from qwlab.model.decoder import Decoder
 from qwlab.ops import weights as records
-from qwlab.worker.ranks.placement import plan_ahead, settle
+from qwlab.worker.settle import plan_ahead, settle
 from qwlab.worker.worker import DeviceWorker
 
 from . import build, cases

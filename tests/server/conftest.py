@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from qwlab.lab.tiny import make_tiny
-from qwlab.server.protocol import log_once
+from qwlab.textfile import warn_once
 from tests.server.helpers import TEMPLATE, VOCAB, anthropic_of, client_of, open_scripted, until
 from tests.support.agents import make_agentic, templates
 from tests.support.engines import HYBRID, assert_idle
@@ -27,7 +27,7 @@ def own_folder(folder, tmp_path):
 def serve(folder, caplog):
     """Starts servers, and ends by checking that nothing leaked and that no error was logged."""
     started = []
-    log_once.cache_clear()
+    warn_once.cache_clear()
 
     def serve(model=folder, *, settings=None, **options):
         engine, worker = open_scripted(model, **{"max_sequence_length": 4096} | (settings or {}))

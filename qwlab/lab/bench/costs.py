@@ -23,8 +23,8 @@ class Limits(NamedTuple):
 
     @classmethod
     def of(cls, engine: InferenceEngine) -> "Limits":
-        """Stored for an H100, and measured on the spot elsewhere."""
-        if "H100" in Conditions.of(engine).machine:
+        """Stored for an H100 with HBM3, and measured on the spot elsewhere."""
+        if "H100 80GB HBM3" in Conditions.of(engine).machine:
             return cls(3.0e12, 798e12)
         like = engine.model.embedding
         side = 4096 if like.is_cuda else 512

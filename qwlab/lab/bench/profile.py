@@ -25,8 +25,10 @@ from qwlab.worker.worker import DeviceWorker
 
 
 def require_graphs(engine: InferenceEngine) -> None:
-    if len(engine.memory().devices) > 1:
-        raise ConfigError("The profile times each op in this process, so it needs TENSOR_PARALLEL_SIZE=1.")
+    if not isinstance(engine.runtime.worker, DeviceWorker):
+        raise ConfigError(
+            "Ops are timed in this process, so set TENSOR_PARALLEL_SIZE=1 and WORKER_PROCESS=off."
+        )
     if not engine.status().graphs:
         raise ConfigError("The profile needs the Triton kernels on a GPU.")
 

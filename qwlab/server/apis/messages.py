@@ -7,8 +7,9 @@ from pydantic import Field
 
 from qwlab.server.answers import BlockAnswer, new_id
 from qwlab.server.errors import ApiError
-from qwlab.server.protocol import ChatBody, Fields, Messages, Query, function_tool, log_once, schema_of, stops
+from qwlab.server.protocol import ChatBody, Fields, Messages, Query, function_tool, schema_of, stops
 from qwlab.text.messages import left_out, whole_characters
+from qwlab.textfile import warn_once
 
 # Claude Code opens its system prompt with this block. It differs in every request, so no prefix would ever be reused.
 _BILLING = "x-anthropic-billing-header:"
@@ -110,7 +111,7 @@ class MessagesBody(ChatBody):
             if (tool := Tool.read(given, f"tools.{number}")).type == "custom":
                 functions.append(function_tool(tool.name, tool.description, tool.input_schema))
             else:
-                log_once(f"Tools of the type {tool.type!r:.100} are Anthropic's own, and are left out.")
+                warn_once(f"Tools of the type {tool.type!r:.100} are Anthropic's own, and are left out.")
         if self.tools and not functions:
             raise ApiError("qwlab has none of Anthropic's own tools. Give a tool with an input_schema.", param="tools")
         return functions

@@ -11,7 +11,8 @@ from pydantic import Field
 
 from qwlab.server.answers import BlockAnswer, new_id
 from qwlab.server.errors import ApiError
-from qwlab.server.protocol import ChatBody, Fields, Messages, Query, function_tool, log_once, schema_of
+from qwlab.server.protocol import ChatBody, Fields, Messages, Query, function_tool, schema_of
+from qwlab.textfile import warn_once
 
 _STATELESS = "qwlab stores nothing: set store to false, and send the whole conversation as input."
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
@@ -107,7 +108,7 @@ def _tools(listed: list[Any], where: str, namespace: str) -> Iterator[Tool]:
         elif tool.type == "mcp":
             raise ApiError("A request cannot name an MCP server. Start the server with --mcp-config.", param=where)
         else:  # Codex offers web_search unasked
-            log_once(f"Tools of the type {tool.type!r:.100} are OpenAI's own, and are left out.")
+            warn_once(f"Tools of the type {tool.type!r:.100} are OpenAI's own, and are left out.")
 
 
 def _full_name(namespace: str, name: str) -> str:
@@ -144,7 +145,7 @@ def _add(messages: list[dict[str, Any]], item: Item) -> None:
     elif item.type == "item_reference":
         raise ApiError(f"An item_reference cannot be followed. {_STATELESS}", param="input")
     else:  # what another provider's own tools left in the history
-        log_once(f"Input items of the type {item.type!r:.100} are left out.")
+        warn_once(f"Input items of the type {item.type!r:.100} are left out.")
 
 
 class ResponsesAnswer(BlockAnswer):

@@ -12,7 +12,8 @@ from qwlab.lab.synthetic.presets import PRESETS
 from qwlab.loader.metadata import parse_metadata
 from qwlab.report import GIB
 from qwlab.worker.device import smi_name
-from qwlab.worker.ranks.placement import place, plan_ahead
+from qwlab.worker.ranks.placement import place
+from qwlab.worker.settle import plan_ahead
 
 HEADLINE = parse_metadata(PRESETS["Qwen3.5-35B-A3B-GPTQ-Int4"], {}, {})
 
