@@ -37,6 +37,7 @@ TYPICAL_TOKENS = 2048  # with no limit set, each seat that was asked for is give
 USEFUL_TOKENS = 32_768  # with no length set, experts are offloaded to make room for this many
 OFFLOADING_SNAPSHOTS = 3  # a long prompt's last ones
 OFFLOADING_PROMPT_ROWS = 8  # there are seldom more seats than that, and the cache has a use for their workspace
+OFFLOADING_ADAPTER_GRAPH_BYTES = 12 * GRAPH_BYTES  # and so there are few graphs
 
 
 class HostWeights(NamedTuple):
@@ -54,6 +55,10 @@ class HostWeights(NamedTuple):
 def prompt_rows(host: HostWeights | None) -> int:
     """How many prefills, with all their snapshots, a step's workspace is planned for."""
     return OFFLOADING_PROMPT_ROWS if host else MAX_PROMPT_ROWS
+
+
+def adapter_graph_bytes(host: HostWeights | None) -> int:
+    return OFFLOADING_ADAPTER_GRAPH_BYTES if host else ADAPTER_GRAPH_BYTES
 
 
 def describe_offload(host_bytes: int, expert_share: float) -> str:
@@ -218,7 +223,8 @@ def plan_memory(
             journal = spec.count("delta") * sum(spec.delta.journal_parts) if spec.delta else 0
             fixed["speculation"] = DRAFTING_ROWS * ROUND * (journal + spec.vocab_size) * 4
         if on_gpu:
-            fixed["graphs"] = 64 * 2**20 + 2 * activation_bytes(spec, graph_tokens, 1, itemsize)
+            # They take about one step's temporaries. What is left to spare would cost an offloading engine speed.
+            fixed["graphs"] = 64 * 2**20 + activation_bytes(spec, graph_tokens, 1, itemsize) * (9 if host else 16) // 8
             if graph_tokens > FEW_GRAPHS[-1]:
                 fixed["graphs"] += (2 * len(MANY_GRAPHS) - len(FEW_GRAPHS)) * GRAPH_BYTES
             fixed["CUDA runtime"] = RUNTIME_BYTES + (NCCL_BYTES if ranks > 1 and config.collectives != "gloo" else 0)
@@ -266,9 +272,9 @@ def _divide(
 
     # Some is left for adapters. With no limit set, most of a large card is left alone.
     if budget is not None and config.max_adapters:
-        one = min(room // 2, ADAPTER_BYTES + ADAPTER_GRAPH_BYTES)
+        one = min(room // 2, ADAPTER_BYTES + adapter_graph_bytes(host))
         spare = room - (host.expert_bytes if host else 0)
-        room -= min(max(spare // 8, one, 0), config.max_adapters * ADAPTER_BYTES + ADAPTER_GRAPH_BYTES)
+        room -= min(max(spare // 8, one, 0), config.max_adapters * ADAPTER_BYTES + adapter_graph_bytes(host))
     if host:
         saving = config.prefix_cache and config.max_snapshots is None
         kept = OFFLOADING_SNAPSHOTS * slot_bytes if saving else 0

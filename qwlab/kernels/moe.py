@@ -22,20 +22,27 @@ from qwlab.spec import ExpertSpec
 
 @triton.jit(do_not_specialize_on_alignment=["lines"])
 def _gate_up(h, inputs, norm, gate, gate_scales, gate_zeros, gate_order, up, up_scales, up_zeros, up_order, hidden,
-             lines, eps, STRIDE: tl.constexpr, N: tl.constexpr, K: tl.constexpr, BITS: tl.constexpr,
+             lines, missed, eps, STRIDE: tl.constexpr, N: tl.constexpr, K: tl.constexpr, BITS: tl.constexpr,
              GROUP: tl.constexpr, CODING: tl.constexpr, SHARED: tl.constexpr, EXPERTS: tl.constexpr,
              EXPERT_BLOCK: tl.constexpr, PICKS: tl.constexpr, PICK_BLOCK: tl.constexpr, ROWS: tl.constexpr,
              BLOCK_K: tl.constexpr, WARPS: tl.constexpr, PDL: tl.constexpr):  # fmt: skip
-    """One program computes ROWS activations of one pick of one token, after routing the token for itself."""
+    """One program computes ROWS activations of one pick of one token, after routing the token for itself.
+
+    With a cache, the kernel before only copies the `missed` experts, so the others are computed before the wait.
+    """
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     pick, token = tl.program_id(1), tl.program_id(2)
-    if lines is None:  # Otherwise the kernel before only copies experts, and their lines are already chosen.
+    if lines is None:
         wait(PDL)
     ids, _ = reroute(inputs + token * STRIDE + 2 * SHARED, EXPERTS, EXPERT_BLOCK, PICKS, PICK_BLOCK, True, WARPS)
     expert = tl.max(tl.max(tl.where(tl.arange(0, PICK_BLOCK)[None, :] == pick, ids, 0), 1), 0)
     if lines is not None:
+        each, misses = tl.arange(0, 4 * PICK_BLOCK), tl.load(missed)  # enough for `tiles.FEW_TOKENS`
+        found = tl.max((tl.load(missed + 1 + each, each < misses, -1) == expert).to(tl.int32))
+        late = (found > 0) | (misses == 0)  # with nothing to wait for, the next kernel should start at once
         expert = tl.load(lines + expert)
-        wait(PDL)
+        if late:
+            wait(PDL)
     x = h + token * K
     for block in tl.static_range(tl.constexpr((K + BLOCK_K - 1) // BLOCK_K)):
         k = run_starts(block * BLOCK_K, BLOCK_K, BITS)
@@ -49,6 +56,9 @@ def _gate_up(h, inputs, norm, gate, gate_scales, gate_zeros, gate_order, up, up_
             gates, ups, squares = gates + more_gate, ups + more_up, squares + square
     scale = tl.rsqrt(tl.sum(squares) / K + eps)
     y = silu(row_sums(gates) * scale) * row_sums(ups) * scale
+    if lines is not None:
+        if not late:
+            wait(PDL)
     tl.store(hidden + (token * PICKS + pick) * N + rows, y, rows < N)
 
 
@@ -132,16 +142,16 @@ def _few_tokens(
 ) -> Tensor:
     (tokens, size), out = h.shape, torch.empty_like(h)
     inputs = linear(h, weights.inputs, norm=weights.norm, residual=inputs, out=inputs)
-    hidden, lines = h.new_empty(tokens, spec.picks, spec.width), None
+    hidden, lines, missed = h.new_empty(tokens, spec.picks, spec.width), None, None
     if weights.cache:
         offload.fetch(weights.cache, spec, tokens, inputs=inputs)
-        weights, lines = _cached(weights), weights.cache.lines
+        weights, lines, missed = _cached(weights), weights.cache.lines, weights.cache.missed
     common = {"STRIDE": inputs.stride(0), **sizes(spec)}
     stored = layout(weights.gate)
     tile = tiles.expert_gate_up(card_of(h), tokens, size, stored["BITS"], stored["CODING"])
     launch(
         _gate_up, (ceil_div(spec.width, tile["ROWS"]), spec.picks, tokens),
-        h, inputs, weights.norm.weight, *pointers(weights.gate), *pointers(weights.up), hidden, lines,
+        h, inputs, weights.norm.weight, *pointers(weights.gate), *pointers(weights.up), hidden, lines, missed,
         weights.norm.eps, N=spec.width, K=size, WARPS=tile["num_warps"], **common, **stored, **tile,
     )  # fmt: skip
     stored = layout(weights.down)

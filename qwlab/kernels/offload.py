@@ -72,16 +72,23 @@ def _choose(table, owners, stamps, tally, missed, inputs, counts, placed, first,
         tl.store(placed + every, (line.to(tl.int64) << 32) + each, every < EXPERTS)
 
 
+@triton.jit
+def _piece(pieces, index):
+    at = pieces + 4 * index
+    return tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3)
+
+
 @triton.jit(do_not_specialize_on_alignment=["lines"])
 def _copy(pieces, missed, lines, PIECES: tl.constexpr, WORDS: tl.constexpr, PDL: tl.constexpr):
-    """The programs take turns at the pieces of the missed experts."""
+    """The programs take turns at the pieces of the missed experts. Each looks up its next one in advance."""
     words = tl.arange(0, WORDS)
+    start, place, stride, size = _piece(pieces, tl.program_id(0) % PIECES)
     wait(PDL)
     for job in range(tl.program_id(0), tl.load(missed) * PIECES, tl.num_programs(0)):
-        expert, piece = tl.load(missed + 1 + job // PIECES), pieces + job % PIECES * 4
-        stride, inside = tl.load(piece + 2), words < (tl.load(piece + 3) // 16).to(tl.int32) * 4
-        source = (tl.load(piece) + expert * stride).to(tl.pointer_type(tl.int32))
-        target = (tl.load(piece + 1) + tl.load(lines + expert) * stride).to(tl.pointer_type(tl.int32))
+        expert, inside = tl.load(missed + 1 + job // PIECES), words < (size // 16).to(tl.int32) * 4
+        source = (start + expert * stride).to(tl.pointer_type(tl.int32))
+        target = (place + tl.load(lines + expert) * stride).to(tl.pointer_type(tl.int32))
+        start, place, stride, size = _piece(pieces, (job + tl.num_programs(0)) % PIECES)
         tl.store(tl.multiple_of(target, 16) + words, tl.load(tl.multiple_of(source, 16) + words, inside), inside)
 
 

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from qwlab.errors import BudgetError
 from qwlab.loader.lora import Pairs
-from qwlab.memory import ADAPTER_GRAPH_BYTES
 from qwlab.model.decoder import Decoder
 from qwlab.model.layers import Part
 from qwlab.ops.weights import Bank, ExpertWeights, Origin, Projection
@@ -31,11 +30,11 @@ def install_banks(model: Decoder, adapters: Mapping[int, Pairs], spare_bytes: in
     }
     sizes = [-(-tensor.nbytes // ALIGNMENT) * ALIGNMENT for stack in stacks.values() for tensor in stack]
     most = model.comm.most(sum(sizes))
-    if most and spare_bytes is not None and most + ADAPTER_GRAPH_BYTES > spare_bytes:
+    if spare_bytes is not None and most > spare_bytes:
         raise BudgetError(
-            f"The adapters would take {most / 2**20:,.0f} MiB and their graphs {ADAPTER_GRAPH_BYTES / 2**20:,.0f} MiB, "
-            f"but the budget has {spare_bytes / 2**20:,.0f} MiB for them. Remove an adapter, or start the engine with "
-            "a lower NUM_GPU_BLOCKS or MAX_SEQUENCE_LENGTH, or a higher MAX_GPU_MEMORY_GB or MAX_ADAPTERS."
+            f"The adapters would take {most / 2**20:,.0f} MiB, but the budget has {spare_bytes / 2**20:,.0f} MiB for "
+            "them. Remove an adapter, or start the engine with a lower NUM_GPU_BLOCKS or MAX_SEQUENCE_LENGTH, or a "
+            "higher MAX_GPU_MEMORY_GB or MAX_ADAPTERS."
         )
     for part in parts:
         part.banks = {}

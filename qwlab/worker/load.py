@@ -18,7 +18,7 @@ from qwlab.model.tower import Tower
 from qwlab.ops import TORCH
 from qwlab.spec import ModelSpec
 from qwlab.step import CHUNK
-from qwlab.worker.device import choose_ops, free_host_bytes, release_memory, shares_host_memory
+from qwlab.worker.device import choose_ops, free_host_bytes, shares_host_memory
 from qwlab.worker.offload import host_weights, move_to_host
 from qwlab.worker.settle import expected_weights
 from qwlab.worker.worker import DeviceWorker
@@ -39,7 +39,6 @@ def load_worker(
         config = config.replace(max_num_seqs=1, max_num_batched_tokens=CHUNK)
     # Tensors made in a caller's inference mode could not be written to outside it, and would not count edits.
     with torch.inference_mode(False), torch.cuda.device(device) if on_gpu else nullcontext():
-        release_memory()
         free = None
         if on_gpu:
             free = (free_host_bytes() if shares_host_memory(device) else torch.cuda.mem_get_info(device)[0]) // sharing

@@ -2,7 +2,6 @@
 
 import mmap
 import weakref
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -25,8 +24,6 @@ class _Pinned:
     def __init__(self, size: int, device: torch.device) -> None:
         memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
         memory.madvise(mmap.MADV_DONTFORK)  # a fork would copy pinned pages at once
-        with suppress(OSError):  # not every Linux has them
-            memory.madvise(mmap.MADV_HUGEPAGE)
         address = torch.frombuffer(memory, dtype=torch.uint8).data_ptr()
         runtime: Any = torch.cuda.cudart()
         if code := int(runtime.cudaHostRegister(address, size, 0)):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from qwlab.loader.lora import Pairs
-from qwlab.memory import MemoryPlan
+from qwlab.memory import MemoryPlan, adapter_graph_bytes
 from qwlab.model.decoder import Decoder
 from qwlab.model.module import ModelWatch, without_hooks
 from qwlab.ops import TORCH, Ops
@@ -125,15 +125,19 @@ class DeviceWorker:
 
     def set_adapters(self, adapters: dict[int, Pairs]) -> int:
         with self._running():
-            spare = None if self.spare_bytes is None else self.spare_bytes - self._prober.encoders.nbytes
-            nbytes = install_banks(self.model, adapters, spare)
+            nbytes = install_banks(self.model, adapters, self._room_beside(self._prober.encoders.nbytes))
         self._banks_changed()
         return nbytes
 
     def set_encoders(self, encoders: dict[bytes, Encoder | None], adapter_bytes: int) -> int:
         with self._running():
-            held = self._prober.encoders
-            return held.replace(encoders, None if self.spare_bytes is None else self.spare_bytes - adapter_bytes)
+            return self._prober.encoders.replace(encoders, self._room_beside(adapter_bytes))
+
+    def _room_beside(self, taken: int) -> int | None:
+        """Adapters and encoders share what the budget has left, less an allowance for their graphs."""
+        if self.spare_bytes is None:
+            return None
+        return max(self.spare_bytes - taken - adapter_graph_bytes(self.plan.host), 0)
 
     def _banks_changed(self) -> None:
         """Graphs hold the addresses of the layers' adapter banks. Compile for the new ones, so that no step has to."""

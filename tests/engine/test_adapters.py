@@ -317,6 +317,7 @@ def test_the_pools_leave_room_for_adapters(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(PRESETS["Qwen3.5-35B-A3B-GPTQ-Int4"]))
     assert spare(0) < 2**20 > spare(4) - (4 * ADAPTER_BYTES + ADAPTER_GRAPH_BYTES) >= 0
     assert spare(4, gib=32) >= ADAPTER_BYTES + ADAPTER_GRAPH_BYTES  # where the longest sequence leaves little
+    assert spare(4, gib=16) == pytest.approx(ADAPTER_BYTES + 48 * 2**20, abs=2**20)  # the rest caches experts
 
 
 def test_peft_reads_a_random_adapter(start, trained, tmp_path):

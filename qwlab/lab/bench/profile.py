@@ -26,9 +26,7 @@ from qwlab.worker.worker import DeviceWorker
 
 def require_graphs(engine: InferenceEngine) -> None:
     if not isinstance(engine.runtime.worker, DeviceWorker):
-        raise ConfigError(
-            "Ops are timed in this process, so set TENSOR_PARALLEL_SIZE=1 and WORKER_PROCESS=off."
-        )
+        raise ConfigError("Ops are timed in this process, so set TENSOR_PARALLEL_SIZE=1 and WORKER_PROCESS=off.")
     if not engine.status().graphs:
         raise ConfigError("The profile needs the Triton kernels on a GPU.")
 

@@ -27,8 +27,10 @@ MAX_PERPLEXITY = 40.0  # SmolLM2-135M has 8.2 on the bundled text, and 9.9 when 
 # A trained matrix averages zero, and a wrong zero point moves that by whole steps. Perplexity alone can miss it where
 # only some matrices are quantised.
 MAX_WEIGHT_OFFSET = 0.5
-MAX_KL = {"float32": 1e-5, "float16": 0.02, "bfloat16": 0.02}
-MAX_LAYER_ERROR = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.05}
+# On a GPU, SmolLM2-135M's trained weights give a KL of up to 0.0013 in bfloat16 and 0.00002 in float16, and a layer's
+# error of up to 0.017 and 0.0016. KL has more room, since rounding can also flip a router's picks.
+MAX_KL = {"float32": 1e-5, "float16": 0.002, "bfloat16": 0.01}
+MAX_LAYER_ERROR = {"float32": 1e-3, "float16": 0.007, "bfloat16": 0.05}
 
 MIN_TOKENS, RANDOM_TOKENS, REPLY_TOKENS, SAMPLED_EXPERTS = 16, 512, 128, 4
 # The estimate of KL needs tokens drawn from the model's own distribution, whatever its generation_config.json says.

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from qwlab.errors import BudgetError
-from qwlab.memory import ADAPTER_GRAPH_BYTES
 from qwlab.model.decoder import Decoder
 from qwlab.step import Encoder
 from qwlab.worker.device import release_memory
@@ -26,11 +25,11 @@ class DeviceEncoders:
             self.loaded = {digest: each for digest, each in self.loaded.items() if digest in encoders}
             release_memory()
         size = self.nbytes + sum(each.weight.size * like.itemsize + 2 * each.bias.nbytes for each in new.values())
-        if new and spare_bytes is not None and size + ADAPTER_GRAPH_BYTES > spare_bytes:
+        if new and spare_bytes is not None and size > spare_bytes:
             raise BudgetError(
                 f"The encoders of the features probes would take {size / 2**20:,.0f} MiB, but the budget has "
-                f"{max(spare_bytes - ADAPTER_GRAPH_BYTES, 0) / 2**20:,.0f} MiB for them. Use fewer at once, remove an "
-                "adapter, or start the engine with a lower NUM_GPU_BLOCKS or a higher MAX_ADAPTERS."
+                f"{spare_bytes / 2**20:,.0f} MiB for them. Use fewer at once, remove an adapter, or start the engine "
+                "with a lower NUM_GPU_BLOCKS or a higher MAX_ADAPTERS."
             )
         made, full = {}, False
         try:
