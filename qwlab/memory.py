@@ -230,8 +230,14 @@ def plan_memory(
             fixed["CUDA runtime"] = RUNTIME_BYTES + (NCCL_BYTES if ranks > 1 and config.collectives != "gloo" else 0)
         plan = _divide(spec, config, budget, fixed, tokens, dtype, on_gpu, ranks, host)
         plans.append(replace(plan, speculation=speculation, dtype=dtype, graph_tokens=graph_tokens))
-    enough = USEFUL_TOKENS if host else spec.max_positions  # offloading pays for each step, so they should be long
-    return max(plans, key=lambda p: (p.fits, min(p.max_sequence_length, enough) if p.fits else p.longest_possible))
+    enough = USEFUL_TOKENS if host else spec.max_positions
+
+    def merit(plan: MemoryPlan) -> tuple[bool, int, bool]:
+        """Offloading pays for each step, so they should be long, unless a chat would then be read anew at each turn."""
+        length = min(plan.max_sequence_length, enough) if plan.fits else plan.longest_possible
+        return plan.fits, length, bool(host) and plan.slots > plan.seats
+
+    return max(plans, key=merit)
 
 
 def _divide(

@@ -52,10 +52,15 @@ class Decoder(Module):
 
     @contextmanager
     def abridged(self) -> Iterator[None]:
-        """Inside, a step has one block of each form, and the last: every kernel runs, in a fraction of the time."""
+        """Inside, a step has one block of each form: every kernel runs, in a fraction of the time.
+
+        With offloaded experts it has them all. A block that missed its turn would evict what is being copied ahead.
+        """
         blocks = cast(list[Block], list(self.blocks))
-        forms = [form_of((block.mixer.weights, block.ffn.weights)) for block in blocks[:-1]]
-        self._left_out = {blocks[i] for i, form in enumerate(forms) if not self.comm.most(int(form not in forms[:i]))}
+        if not any(getattr(block.ffn.weights, "cache", None) for block in blocks):
+            forms = [form_of((block.mixer.weights, block.ffn.weights)) for block in blocks]
+            firsts = [self.comm.most(int(form not in forms[:index])) for index, form in enumerate(forms)]
+            self._left_out = {block for block, first in zip(blocks, firsts, strict=True) if not first}
         try:
             yield
         finally:

@@ -118,6 +118,12 @@ def test_a_plan_that_offloads_keeps_to_its_budget(gib):
     assert plan.host_bytes + plan.parts["weights"] == HEADLINE.weight_bytes(2)
 
 
+def test_long_steps_do_not_take_the_last_snapshots():
+    tight, roomy = planned(8, safety_margin_gb=1), planned(12)
+    assert (tight.step_tokens, tight.slots - tight.seats, tight.max_sequence_length) == (2048, 3, 32_768)
+    assert (roomy.step_tokens, roomy.slots - roomy.seats) == (8192, 3)
+
+
 def test_a_million_tokens_fit_in_24_gib():
     plan = planned(24, kv_cache_dtype="fp8", yarn_factor=4, max_sequence_length=1_001_000)
     assert plan.fits and plan.slots > plan.seats

@@ -10,7 +10,8 @@ from qwlab.ops import TORCH
 from qwlab.ops.weights import form_of
 
 
-def test_an_abridged_step_calls_every_op_on_every_form_of_weights(tmp_path):
+@pytest.mark.parametrize(("offload", "blocks"), [("off", 3), ("on", 8)])  # blocks 0, 1 and 5, or all
+def test_an_abridged_step_calls_every_op_on_every_form_of_weights(tmp_path, offload, blocks):
     layers = {"num_hidden_layers": 8, "layer_types": ["linear_attention", "full_attention"] * 4}
     tensors = read_tensors(make_tiny(tmp_path, **layers))
     name = next(name for name in tensors if name.endswith("layers.5.self_attn.o_proj.weight"))
@@ -27,13 +28,14 @@ def test_an_abridged_step_calls_every_op_on_every_form_of_weights(tmp_path):
             engine.complete([1, 2, 3], max_new_tokens=1)
         return made
 
-    with InferenceEngine(Config(model_path=str(tmp_path), device="cpu", prefix_cache=False, env_file=False)) as engine:
+    config = Config(model_path=str(tmp_path), device="cpu", prefix_cache=False, expert_offload=offload, env_file=False)
+    with InferenceEngine(config) as engine:
         whole = calls()
         with engine.model.abridged():
             abridged = calls()
         assert calls() == whole
     assert set(abridged) == set(whole)
-    assert [name for name, _ in abridged].count("moe") == 4  # blocks 0, 1, 5 and 7
+    assert [name for name, _ in abridged].count("moe") == blocks
 
 
 @pytest.mark.parametrize("enabled", [True, False])
