@@ -16,7 +16,6 @@ import torch
 
 from qwlab import Ablate, BudgetError, MaskExperts, Probe, Steer
 from qwlab.lab.watermarks import crowd
-from qwlab.memory import GRAPH_BYTES
 from tests.support.engines import assert_idle
 from tests.support.pictures import ask, picture
 
@@ -30,7 +29,6 @@ ENGINES = {
     "offloading and FP8 pages": {"gib": 23, "max_num_seqs": 12, "expert_offload": "on", "kv_cache_dtype": "fp8"},
 }
 MIB = 2**20
-HOST_GRAPH_BYTES = 8 * MIB
 
 
 def prompt(draw):
@@ -132,7 +130,7 @@ def test_nothing_fails_grows_or_passes_the_limit(full_size, settings):
             """Too short for the prefix cache, so it is computed in the same way each time."""
             return engine.complete(ids(8, 0), max_new_tokens=8, temperature=0, logprobs=0).logprobs
 
-        first, done, laps = canary(), Counter(), []
+        first, done, laps, graphs = canary(), Counter(), [], engine.runtime.worker.graphs
         with ThreadPoolExecutor(THREADS) as pool:
             for lap in range(LAPS):
                 jobs = [pool.submit(work, engine, lap * THREADS + index, SECONDS / LAPS) for index in range(THREADS)]
@@ -140,14 +138,14 @@ def test_nothing_fails_grows_or_passes_the_limit(full_size, settings):
                 assert not any(reply.error for reply in engine.batch(crowd(engine, seed=lap), progress=False))
                 assert_idle(engine)
                 assert canary() == first
-                sizes, graphs = (used_bytes(), torch.cuda.memory_allocated(), resident_bytes()), engine.status().graphs
-                print(graphs, "graphs. MiB on the card, in tensors, on the host:", *(round(n / MIB, 1) for n in sizes))
-                laps.append((*sizes, graphs))
+                # Graphs for edits and images are captured as they are needed, so each lap has its own number of them.
+                graphs.forget(lambda shape: shape not in graphs.shapes)
+                laps.append((used_bytes(), torch.cuda.memory_allocated(), resident_bytes()))
+                print("MiB on the card, in tensors, on the host:", *(round(size / MIB, 1) for size in laps[-1]))
         print(f"{done.total():,} jobs {dict(done)}: {engine.trace.headline()}")
         assert engine.status().sequences == 0 and not engine.trace.count("error")
         assert all(done[job.__name__] for job in JOBS)
         assert all(engine.trace.count(kind) for kind in ("high_watermark", "evict", "preempt"))
-    # The first lap loads kernels. On the host, the trace grows until it is full. A graph for edits or images is
-    # captured when it is first needed, and the driver keeps some memory for it on both sides.
-    card, tensors, host, graphs = (last - first for first, last in zip(laps[1], laps[-1], strict=True))
-    assert card <= 16 * MIB + graphs * GRAPH_BYTES and tensors <= MIB and host <= 64 * MIB + graphs * HOST_GRAPH_BYTES
+    # The first lap loads kernels. On the host, the trace grows until it is full.
+    (card, tensors, host), (last_card, last_tensors, last_host) = laps[1], laps[-1]
+    assert last_card <= card + 16 * MIB and last_tensors <= tensors + MIB and last_host <= host + 64 * MIB

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from qwlab import Config, ConfigError, cli
+from qwlab import Config, ConfigError, InferenceEngine, cli
 from qwlab.lab import bench, peers
 from qwlab.lab.bench import Benchmark, Case, parse_case, run_bench, workloads
 from qwlab.lab.plots import plot_bench
@@ -94,6 +94,13 @@ def test_speculation_is_timed_by_the_round():
     (row,) = run_bench(config(speculation="mtp"), cases=["1x8+20"], repeats=1).rows
     assert 1 <= row["tokens_a_round"] <= 4
     assert row["round_ms"] == pytest.approx(1000 * row["tokens_a_round"] / row["decode_tokens_per_s"], rel=0.02)
+
+
+def test_an_engine_that_backs_off_reports_no_time_for_a_round():
+    with InferenceEngine(config(speculation="mtp")) as engine:
+        row = bench.time_case(engine, parse_case("1x8+20"), 1)
+        assert any(step.drafts for step in engine.trace.steps)
+    assert row["decode_tokens_per_s"] > 0 and not {"round_ms", "tokens_a_round"} & row.keys()
 
 
 def test_transformers_is_timed_on_the_same_case(tmp_path, monkeypatch):

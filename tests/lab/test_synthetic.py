@@ -65,7 +65,7 @@ def test_presets_plan_what_the_published_configs_do(real_configs):
 @pytest.mark.parametrize("quant", [{}, {"bits": 8, "sym": False, "desc_act": True}], ids=str)
 def test_the_files_hold_the_plan_and_load(tmp_path, monkeypatch, quant, device):
     monkeypatch.setattr(synthetic, "SHARD_BYTES", 2_000_000)
-    monkeypatch.setattr(synthetic, "PIECE_BYTES", 30_000)
+    monkeypatch.setattr(synthetic.shard, "PIECE_BYTES", 30_000)
     config = narrow(**quant)
     tensors = read_tensors(write_random_checkpoint(tmp_path, config, device=device))
     assert {name: t.shape for name, t in tensors.items()} == {n: p.shape for n, p in plan_tensors(config).items()}

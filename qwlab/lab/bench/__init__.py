@@ -154,7 +154,8 @@ def time_case(engine: InferenceEngine, case: Case, repeats: int, **options: Any)
         columns += steps
         rate = (case.sequences * case.new - early) / (time.perf_counter() - first)
         runs.append(figures(first - started, rate))
-        if rounds := [step for step in engine.trace.steps if step.drafts]:
+        # While an engine backs off, its rounds differ in length and most steps are plain, so a round has no one time.
+        if engine.runtime.drafting == "always" and (rounds := [step for step in engine.trace.steps if step.drafts]):
             each = sum(step.new_tokens for step in rounds) / sum(step.drafts for step in rounds) * (ROUND - 1)
             runs[-1] |= {"tokens_a_round": round(each, 2), "round_ms": round(1000 * each * case.sequences / rate, 2)}
         for id_ in ids:
