@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from qwlab import BudgetError, Config, ConfigError, EngineError, InferenceEngine, RequestError, plan
+from qwlab.engine.planning import plan_for
 from qwlab.lab import plots, record
 from qwlab.lab.bench import Benchmark, run_bench
 from qwlab.lab.check import run_check
@@ -16,9 +17,11 @@ from qwlab.lab.context import ContextProfile, profile_context
 from qwlab.lab.drafting import compare_drafts
 from qwlab.lab.frames import replies_frame, tokens_frame
 from qwlab.lab.inside import compare_experts, find_directions, sweep_patching, sweep_steering
+from qwlab.lab.plots.canvas import memory_parts
 from qwlab.lab.ranks import answer, compare_answers
 from qwlab.lab.stored import Conditions
 from qwlab.lab.studies import compare_batches, find_fact
+from qwlab.lab.synthetic.presets import preset_metadata
 from qwlab.lab.thinking import ThinkingStudy
 from qwlab.lab.tiny import reference_model
 from qwlab.lab.twins import SideBySide, swap_each, write_small_model
@@ -238,3 +241,10 @@ def test_a_model_in_another_process_is_profiled_without_its_ops(engine):
     assert [row["length"] for row in profile.lengths] == [64] and profile.ops == []
     with pytest.raises(RequestError, match="WORKER_PROCESS=off"):
         profile.by_op()
+
+
+def test_each_part_of_memory_has_a_colour_of_its_own():
+    model = preset_metadata("Qwen3.5-35B-A3B-GPTQ-Int4")
+    plans = [plan_for(Config(device="cuda", max_gpu_memory_gb=gib, env_file=False), model) for gib in (16, 48)]
+    parts = plans[0].parts | plans[1].parts | {"adapters": 1, "encoders": 1}
+    assert len({colour for _, colour, _ in memory_parts(parts)}) == len(parts) > 11

@@ -23,6 +23,9 @@ _PARTS = {
     "graphs": ("CUDA graphs", SKY),
     "tables": ("sequence tables", ORANGE),
     "speculation": ("speculation", "#d4c92a"),
+    "deferred updates": ("deferred updates", "#8c564b"),
+    "adapters": ("adapters", "#332288"),
+    "encoders": ("encoders", "#882255"),
 }
 
 
