@@ -7,14 +7,7 @@ from qwlab.config import Config
 from qwlab.errors import ConfigError
 from qwlab.loader.metadata import Metadata
 from qwlab.loader.rope import stretch
-from qwlab.memory import (
-    USEFUL_TOKENS,
-    HostWeights,
-    MemoryPlan,
-    choose_dtype,
-    plan_memory,
-    share_of_weights,
-)
+from qwlab.memory import USEFUL_TOKENS, HostWeights, MemoryPlan, choose_dtype, plan_memory, share_of_weights
 from qwlab.step import CHUNK
 
 

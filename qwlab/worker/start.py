@@ -31,7 +31,8 @@ def settle_here(config: Config, metadata: Metadata, ranks: int, free: int | None
         if config.expert_offload == "auto" and plan.fits:
             log.warning(
                 "Offloading experts, which is slower, to make room for %s tokens. %s EXPERT_OFFLOAD=on hides this.",
-                *(f"{plan.max_sequence_length:,}", describe_offload(plan.host_bytes, plan.expert_share)),
+                f"{plan.max_sequence_length:,}",
+                describe_offload(plan.host_bytes, plan.expert_share),
             )
         return choice
     problem = f"Offloading experts needs {needed / GIB:.1f} GiB of host memory, and {available / GIB:.1f} is available."

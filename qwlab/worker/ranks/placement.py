@@ -8,9 +8,7 @@ import torch
 from qwlab.config import Config
 from qwlab.errors import ConfigError
 from qwlab.loader.metadata import Metadata
-from qwlab.memory import (
-    CONTEXT_BYTES,
-)
+from qwlab.memory import CONTEXT_BYTES
 from qwlab.worker.device import choose_devices, free_bytes, named_gpus
 from qwlab.worker.settle import plan_ahead, settle
 
