@@ -18,13 +18,16 @@ import numpy as np
 
 SAMPLED = {"temperature": 1, "top_k": 0, "top_p": 1, "ignore_eos": True, "logprobs": 0, "seed": 0}
 LONG = {"max_sequence_length": 250_000}
+MOST = 262_144  # or as many of them as the plan has room for
 CASES = {
     "resident": {"max_gpu_memory_gb": 32, "max_num_seqs": 1, **LONG},
     "fp8": {"max_gpu_memory_gb": 32, "kv_cache_dtype": "fp8", "max_num_seqs": 1, **LONG},
     "24": {"max_gpu_memory_gb": 24, **LONG},
     "16": {"max_gpu_memory_gb": 16, **LONG},
     "12": {"max_gpu_memory_gb": 12},
+    "12-long": {"max_gpu_memory_gb": 12, "max_sequence_length": MOST},
     "8": {"max_gpu_memory_gb": 8, "safety_margin_gb": 1},
+    "8-long": {"max_gpu_memory_gb": 8, "safety_margin_gb": 1, "max_sequence_length": MOST},
     "million": {"max_gpu_memory_gb": 24, "kv_cache_dtype": "fp8", "yarn_factor": 4, "max_sequence_length": 1_001_000},
 }
 SCRATCH = Path(tempfile.gettempdir()) / "qwlab-small-cards"  # what one case leaves for another
@@ -85,7 +88,7 @@ def measure(engine, name, note):
     note["first 64 of that"] = hashlib.sha1(repr(reply.logprobs[:64]).encode()).hexdigest()[:8]
     if longest >= 250_000:
         reply_to(engine, ids(200_000, 2), 128, note, "200,000")
-    if name in ("24", "16", "12"):
+    if name not in ("resident", "fp8"):
         reply_to(engine, ids(min(249_000, longest - 64), 5), 64, note, "longest")
     if name == "resident":
         started = time.perf_counter()
@@ -97,15 +100,18 @@ def measure(engine, name, note):
 
 
 def run_case(folder, name):
-    from qwlab import Config, InferenceEngine
+    from qwlab import Config, InferenceEngine, plan
 
+    config = Config(model_path=folder, env_file=False, speculation="off", **CASES[name])
+    if config.max_sequence_length == MOST:
+        config.max_sequence_length = plan(config).longest_possible
     peak, note = [0], {"case": name}
     threading.Thread(target=watch_memory, args=(peak,), daemon=True).start()
     try:
-        with InferenceEngine(Config(model_path=folder, env_file=False, speculation="off", **CASES[name])) as engine:
-            plan = engine.runtime.plan
-            note |= {"length": plan.max_sequence_length, "could_hold": plan.longest_possible}
-            note |= {"planned_gib": round(plan.total_bytes / 2**30, 2), "expert_share": round(plan.expert_share, 3)}
+        with InferenceEngine(config) as engine:
+            made = engine.runtime.plan
+            note |= {"length": made.max_sequence_length, "could_hold": made.longest_possible}
+            note |= {"planned_gib": round(made.total_bytes / 2**30, 2), "expert_share": round(made.expert_share, 3)}
             measure(engine, name, note)
     finally:
         print(json.dumps(note | {"peak_gib": round(peak[0] / 2**30, 2)}), flush=True)

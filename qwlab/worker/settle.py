@@ -27,7 +27,8 @@ def plan_ahead(config: Config, metadata: Metadata, ranks: int, free: int | None 
     """One rank's plan, from the model's config alone."""
     dtype = choose_dtype(config, metadata.weight_bytes(4), config.device != "cpu")
     weights, host = expected_weights(config, metadata, ITEMSIZE[dtype], ranks)
-    gaps = 0 if config.device == "cpu" else weights // 160  # CUDA's allocator leaves 0.5% among the 35B model's
+    # CUDA's allocator leaves 0.5% among the 35B model's weights, and most of that stays when experts are offloaded.
+    gaps = 0 if config.device == "cpu" else (weights + (host.nbytes if host else 0)) // 160
     return plan_memory(
         metadata.spec, config, weight_bytes=weights, dtype=dtype, on_gpu=config.device in ("auto", "cuda"),
         free_bytes=free, unforeseen_bytes=gaps, ranks=ranks, host=host,

@@ -116,6 +116,12 @@ def work(engine, seed, seconds):
     return done
 
 
+def forget_variants(graphs):
+    """Graphs for edits and images are captured as they are needed, so each lap has its own number of them."""
+    print(len(graphs), "graphs.", end=" ")
+    graphs.forget(lambda shape: shape not in graphs.shapes)
+
+
 def resident_bytes():
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)  # each thread's heap would keep its own high-water mark
@@ -130,7 +136,7 @@ def test_nothing_fails_grows_or_passes_the_limit(full_size, settings):
             """Too short for the prefix cache, so it is computed in the same way each time."""
             return engine.complete(ids(8, 0), max_new_tokens=8, temperature=0, logprobs=0).logprobs
 
-        first, done, laps, graphs = canary(), Counter(), [], engine.runtime.worker.graphs
+        first, done, laps = canary(), Counter(), []
         with ThreadPoolExecutor(THREADS) as pool:
             for lap in range(LAPS):
                 jobs = [pool.submit(work, engine, lap * THREADS + index, SECONDS / LAPS) for index in range(THREADS)]
@@ -138,8 +144,7 @@ def test_nothing_fails_grows_or_passes_the_limit(full_size, settings):
                 assert not any(reply.error for reply in engine.batch(crowd(engine, seed=lap), progress=False))
                 assert_idle(engine)
                 assert canary() == first
-                # Graphs for edits and images are captured as they are needed, so each lap has its own number of them.
-                graphs.forget(lambda shape: shape not in graphs.shapes)
+                forget_variants(engine.runtime.worker.graphs)
                 laps.append((used_bytes(), torch.cuda.memory_allocated(), resident_bytes()))
                 print("MiB on the card, in tensors, on the host:", *(round(size / MIB, 1) for size in laps[-1]))
         print(f"{done.total():,} jobs {dict(done)}: {engine.trace.headline()}")

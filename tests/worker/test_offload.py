@@ -9,6 +9,7 @@ from qwlab.engine.planning import plan_for
 from qwlab.lab.random_adapter import write_random_adapter
 from qwlab.lab.synthetic.presets import preset_metadata
 from qwlab.lab.tiny import Gptq, make_tiny
+from qwlab.memory import plan_memory
 from qwlab.ops.offload import ExpertCache, ExpertPool, fetch
 from qwlab.report import GIB
 from qwlab.worker import device
@@ -116,6 +117,15 @@ def test_a_plan_that_offloads_keeps_to_its_budget(gib):
     longest = planned(gib, expert_offload="on", max_sequence_length=plan.longest_possible)
     assert all(each.fits and each.total_bytes <= (gib - 2) * GIB for each in (plan, longest))
     assert plan.host_bytes + plan.parts["weights"] == HEADLINE.weight_bytes(2)
+
+
+@pytest.mark.parametrize("gib", [9, 12, 13])
+def test_the_longest_length_that_is_promised_still_fits_once_the_weights_are_loaded(gib):
+    loaded = 3_988_783_104  # what CUDA's allocator reserved for them on an H200, with its gaps
+    promised = planned(gib, max_sequence_length=262_144)
+    config = Config(env_file=False, max_gpu_memory_gb=gib, max_sequence_length=promised.longest_possible)
+    plan = plan_memory(HEADLINE.spec, config, weight_bytes=loaded, dtype="bfloat16", on_gpu=True, host=promised.host)
+    assert plan.fits and plan.longest_possible < plan.max_sequence_length + 2000
 
 
 def test_long_steps_do_not_take_the_last_snapshots():
