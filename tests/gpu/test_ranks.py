@@ -84,6 +84,7 @@ def time_step(worker, *case):
     graph = comm.capture(lambda: captured.append(step(worker.ops)))
     worker.pools.slots.states.zero_()
     worker.pools.slots.rings.zero_()
+    worker._deferred._counts.zero_()  # or the replay would go on from the eager step
     graph.replay()
     error = float((captured[0] - eager).float().norm() / eager.float().norm())
     return milliseconds(graph), error
