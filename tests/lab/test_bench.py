@@ -124,7 +124,7 @@ def test_files_that_cannot_be_read_or_written(tmp_path):
 def test_the_published_results_open():
     results = [Benchmark.load(path) for path in (DATA / "benchmarks").glob("*.json")]
     assert results and all(len(result.to_frame()) == len(result.rows) for result in results)
-    assert {result.conditions.machine for result in results} == {"NVIDIA H100 80GB HBM3", "cpu"}
+    assert {result.conditions.machine for result in results} == {"NVIDIA H100 80GB HBM3", "AMD EPYC CPU (2 threads)"}
 
 
 def test_workloads_as_people_type_them():
